@@ -21,6 +21,7 @@ from recjax.data.sources import discovery
 from recjax.data.sources.chunk import Request
 from recjax.data.transform import Transform
 from recjax.errors import InputError
+from recjax.paths import absolute
 
 SYNTHETIC = "synthetic"
 DEFAULT_MEMORY = "2GiB"
@@ -82,14 +83,14 @@ def prepare(
     if isinstance(source, str) and source == SYNTHETIC:
         return _generate(config, seed, raw_keys)
     settings = pipeline.settings(config, raw_keys=raw_keys)
-    if _is_preprocessed(source):
-        folder = discovery.absolute(source)
+    if discovery.is_preprocessed(source):
+        folder = absolute(source)
         _check_settings(folder, settings)
         return _open(folder)
     sources = pipeline.find_sources(config, source, Request(config.schema()))
     identity = [[found.identity for found in sources], settings, config.skip_bad_rows, seed]
-    folder = discovery.absolute(cache_dir) / manifest.digest([pipeline.VERSION, identity])
-    if not _is_preprocessed(folder):
+    folder = absolute(cache_dir) / manifest.digest([pipeline.VERSION, identity])
+    if not discovery.is_preprocessed(folder):
         workers = Workers(DEFAULT_MEMORY, None, show_progress)
         pipeline.fit_and_write(config, source, folder, workers, seed=seed, raw_keys=raw_keys)
     return _open(folder)
@@ -120,12 +121,12 @@ def preprocess(
         scheduler: The address of a Dask scheduler whose workers see `source` and `output`.
         show_progress: Shows progress bars on standard error.
     """
-    folder = discovery.absolute(output)
+    folder = absolute(output)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(
             f"{folder} exists and is not an empty folder. Remove it or choose another."
         )
-    if _is_preprocessed(source) or (isinstance(source, str) and source == SYNTHETIC):
+    if discovery.is_preprocessed(source) or (isinstance(source, str) and source == SYNTHETIC):
         raise InputError(f"{source} needs no preprocessing: train on it as it is.")
     if not isinstance(config, DataConfig):
         raise InputError(
@@ -139,7 +140,7 @@ def preprocess(
 
 def load_preprocessed(folder: str | os.PathLike) -> PreparedData:
     """Opens the output of `preprocess`. Rows are read only when a `Loader` asks for them."""
-    return _open(discovery.absolute(folder))
+    return _open(absolute(folder))
 
 
 def encode_dataset(
@@ -155,8 +156,8 @@ def encode_dataset(
     Of raw data that is every row. Of the output of `preprocess`, which must have the same
     transform, it is the evaluation rows, or the training rows if none were held out.
     """
-    if _is_preprocessed(source):
-        folder = discovery.absolute(source)
+    if discovery.is_preprocessed(source):
+        folder = absolute(source)
         if _read_manifest(folder)["transform"] != transform.fingerprint:
             raise InputError(
                 f"{folder} was encoded with another transform than the model's, so its ids mean "
@@ -165,8 +166,8 @@ def encode_dataset(
     else:
         identity = discovery.find(source, Request(transform.schema)).identity
         name = manifest.digest([pipeline.VERSION, identity, transform.fingerprint, skip_bad_rows])
-        folder = discovery.absolute(cache_dir) / name
-        if not _is_preprocessed(folder):
+        folder = absolute(cache_dir) / name
+        if not discovery.is_preprocessed(folder):
             workers = Workers(DEFAULT_MEMORY, None, show_progress)
             pipeline.encode_and_write(transform, source, folder, workers, skip_bad_rows)
     data = _open(folder)
@@ -195,12 +196,6 @@ def _generate(config: DataConfig, seed: int, raw_keys: bool) -> PreparedData:
         manifest.digest([list(map(dataclasses.astuple, described)), sizes, config.num_dense, seed]),
         true_probabilities=generator.true_probabilities() if known else None,
     )
-
-
-def _is_preprocessed(source: Any) -> bool:
-    if not discovery.is_path(source) or os.fspath(source).startswith("tfds://"):
-        return False
-    return (discovery.absolute(source) / pipeline.FILE).exists()
 
 
 def _read_manifest(folder: epath.Path) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from recjax.data.sources import discovery, frames
 from recjax.data.sources.chunk import Request
 from recjax.data.vocabulary import Vocabularies
 from recjax.errors import InputError, suggest
+from recjax.paths import absolute
 
 _FILE, _VERSION = "transform.json", 1
 _GROUP_VALUES = 2**15
@@ -76,7 +77,7 @@ class Transform:
     @classmethod
     def load(cls, folder: str | os.PathLike, *, verify: bool = True) -> Self:
         """Reads a saved transform. `verify` reads the vocabularies once, to check their bytes."""
-        path = discovery.absolute(folder)
+        path = absolute(folder)
         content = manifest.read(path / _FILE, _VERSION, "a recjax transform")
         schema = _schema_adapter().validate_python(content["schema"])
         vocabularies = open_vocabularies(path, schema)
@@ -108,7 +109,7 @@ class Transform:
 
     def save(self, folder: str | os.PathLike) -> None:
         """Writes the transform into a folder of its own, which can be moved."""
-        path = discovery.absolute(folder)
+        path = absolute(folder)
         if (path / _FILE).exists():
             if Transform.load(path).fingerprint == self.fingerprint:
                 return

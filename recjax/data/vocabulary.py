@@ -14,6 +14,7 @@ from etils import epath
 
 from recjax.data import hashing, native_functions
 from recjax.errors import InputError
+from recjax.paths import is_bucket
 
 _HASHES, _STARTS = "hashes.bin", "starts.bin"
 _END = np.array([2**64 - 1], "<u8")
@@ -110,6 +111,6 @@ def _load(path: epath.Path, dtype: str, count: int) -> np.ndarray:
         return np.zeros(0, dtype)
     if not path.exists() or path.stat().length != count * np.dtype(dtype).itemsize:
         raise InputError(f"{path} is missing or cut short. Copy the whole folder again.")
-    if "://" in str(path):
+    if is_bucket(path):
         return np.frombuffer(path.read_bytes(), dtype)
     return np.asarray(np.memmap(path, dtype, "r"))

@@ -10,9 +10,8 @@ import numpy as np
 import polars as pl
 from etils import epath
 
-from recjax.data.sources.discovery import absolute
 from recjax.errors import InputError
-from recjax.training.files import is_bucket
+from recjax.paths import absolute, is_bucket
 
 
 def check_apart(source: str, path: str) -> None:

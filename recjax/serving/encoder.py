@@ -42,7 +42,7 @@ class Encoder:
         is_path = discovery.is_path(rows)
         if isinstance(rows, Batch):
             yield rows
-        elif is_path and _is_preprocessed(rows):
+        elif discovery.is_preprocessed(rows):
             yield from self._preprocessed(rows)
         elif self._transform and not encoded and is_path:
             yield from self._transform.encode_chunks(rows)
@@ -72,12 +72,6 @@ class Encoder:
     @functools.cached_property
     def _id_parser(self) -> Parser:
         return Parser(_schema_of_ids(self._contents))
-
-
-def _is_preprocessed(path: str | os.PathLike[str]) -> bool:
-    if os.fspath(path).startswith("tfds://"):
-        return False
-    return (discovery.absolute(path) / discovery.PREPROCESSED_FILE).exists()
 
 
 def _schema_of_ids(contents: Contents) -> Schema:

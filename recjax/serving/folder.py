@@ -14,11 +14,10 @@ import pydantic
 from etils import epath
 
 from recjax.data import Transform, manifest
-from recjax.data.sources.discovery import absolute
 from recjax.embeddings.specs import Combiner
 from recjax.errors import InputError, suggest
+from recjax.paths import absolute, is_bucket
 from recjax.serving import records
-from recjax.training.files import is_bucket
 
 MANIFEST, FORMAT_VERSION = "export.json", 1
 TRANSFORM = "transform"

@@ -11,10 +11,10 @@ from etils import epath
 from flax import nnx
 
 from recjax.data import Transform, manifest
-from recjax.data.sources.discovery import absolute
 from recjax.embeddings.collection import EmbeddingCollection
 from recjax.embeddings.specs import FeatureSpec, tables_of
 from recjax.errors import InputError, suggest
+from recjax.paths import absolute
 from recjax.serving import dense, folder, key_index, records
 from recjax.serving.folder import Contents, Input, Lookup, Table
 from recjax.serving.records import DType

@@ -4,10 +4,7 @@ import os
 
 from etils import epath
 
-
-def is_bucket(path: epath.Path) -> bool:
-    """Whether `path` is in an object store, where a file appears whole and cannot be renamed."""
-    return "://" in os.fspath(path)
+from recjax.paths import is_bucket
 
 
 def make_durable(path: epath.Path) -> None:

@@ -9,8 +9,9 @@ import numpy as np
 import tensorboardX
 
 from recjax.data import PreparedData
+from recjax.paths import is_bucket
 from recjax.training.checkpoints.warm_start import WarmStart
-from recjax.training.files import is_bucket, make_durable, replace_text
+from recjax.training.files import make_durable, replace_text
 from recjax.training.metrics import Metrics
 from recjax.training.state import TrainState
 from recjax.training.workdir import Workdir

@@ -22,6 +22,7 @@ from recjax.data.sources import discovery
 from recjax.data.sources.chunk import Piece, Request
 from recjax.data.transform import Transform
 from recjax.errors import InputError
+from recjax.paths import is_bucket
 
 FILE, VERSION = discovery.PREPROCESSED_FILE, 1
 
@@ -179,7 +180,7 @@ def _finish(
 @contextlib.contextmanager
 def _staged(output: epath.Path) -> Iterator[tuple[epath.Path, str]]:
     """Yields a local folder that becomes `output` on success, and a scratch folder."""
-    remote = "://" in str(output)
+    remote = is_bucket(output)
     try:
         if not remote:
             output.parent.mkdir(parents=True, exist_ok=True)

@@ -14,6 +14,7 @@ from etils import epath
 from recjax.data.sources import arrays, frames, parquet, text, tfds
 from recjax.data.sources.chunk import Piece, Request
 from recjax.errors import InputError
+from recjax.paths import absolute, is_bucket
 
 PREPROCESSED_FILE = "_recjax.json"
 _NOT_DATA = re.compile(r"[_.].*|readme.*|.*\.(json|pbtxt|md|toml)", re.IGNORECASE)
@@ -40,6 +41,11 @@ def is_path(source: object) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
+def is_preprocessed(source: Any) -> bool:
+    """Whether `source` is a folder that preprocessing has finished."""
+    return _is_files(source) and (absolute(source) / PREPROCESSED_FILE).exists()
+
+
 def find(source: Any, request: Request, *, exclude: Sequence[epath.Path] = ()) -> Source:
     """Returns the source, without the files in `exclude`."""
     if not is_path(source):
@@ -54,7 +60,7 @@ def find(source: Any, request: Request, *, exclude: Sequence[epath.Path] = ()) -
     if not files:
         raise InputError(f"{name} holds only data.eval_data, and nothing to train on.")
     for folder in {file.parent.parent for file in files if file.parent.name in ("train", "eval")}:
-        if (folder / PREPROCESSED_FILE).exists():
+        if is_preprocessed(folder):
             raise InputError(
                 f"{name} is part of {folder}, whose rows are encoded already. Name that folder."
             )
@@ -75,26 +81,25 @@ def find(source: Any, request: Request, *, exclude: Sequence[epath.Path] = ()) -
 
 def beside(source: Any, name: str) -> str:
     """Returns the path `name`, taking a relative one from the folder that holds `source`."""
-    if "://" in name or not is_path(source) or os.fspath(source).startswith(tfds.SCHEME):
+    if is_bucket(name) or not _is_files(source):
         return name
     path = absolute(source)
     return str((path if path.is_dir() else path.parent) / os.path.expanduser(name))
 
 
-def absolute(path: str | os.PathLike) -> epath.Path:
-    name = os.fspath(path)
-    return epath.Path(name if "://" in name else os.path.abspath(os.path.expanduser(name)))
+def _is_files(source: Any) -> bool:
+    return is_path(source) and not os.fspath(source).startswith(tfds.SCHEME)
 
 
 def _list(name: str) -> list[epath.Path]:
     """Returns the data files at `name`, with day_2 before day_10."""
-    if "://" in name and not name.startswith(("gs://", "s3://", "az://")):
+    if is_bucket(name) and not name.startswith(("gs://", "s3://", "az://")):
         raise InputError(f"Cannot read from {name}. Download it, or copy it to gs://.")
     path = absolute(name)
     if name and path.exists():
         files = _in_folder(path) if path.is_dir() else [path]
     else:
-        if "://" in name:
+        if is_bucket(name):
             matches = list(path.parent.glob(path.name))
         else:
             matches = [absolute(match) for match in glob.glob(os.path.expanduser(name))]
@@ -127,7 +132,7 @@ def _natural(name: str) -> tuple[list, str]:
 
 
 def _stamp(file: epath.Path) -> list:
-    if "://" in str(file):
+    if is_bucket(file):
         return [str(file), (stat := file.stat()).length, stat.mtime]
     if not os.path.isfile(file) or not os.access(file, os.R_OK):
         raise InputError(f"{file} is not a regular file that may be read. Save the rows in one.")

@@ -12,6 +12,7 @@ from etils import epath
 
 from recjax.data.sources.chunk import Chunk, Piece, Request, by_row, normalize
 from recjax.errors import InputError
+from recjax.paths import is_bucket
 
 _PLAIN_TYPES = {"FLOAT": np.dtype("<f4"), "INT64": np.dtype("<i8")}
 
@@ -20,7 +21,7 @@ _PLAIN_TYPES = {"FLOAT": np.dtype("<f4"), "INT64": np.dtype("<i8")}
 def open_bytes(path: str) -> Iterator[IO[bytes]]:
     """Opens a Parquet file; failing to read it is the user's to cure."""
     try:
-        with epath.Path(path).open("rb") if "://" in path else pa.OSFile(path) as file:
+        with epath.Path(path).open("rb") if is_bucket(path) else pa.OSFile(path) as file:
             yield file
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"Cannot read {path} as Parquet: {error} Write it again.") from error

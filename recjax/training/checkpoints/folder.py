@@ -2,7 +2,7 @@
 
 from etils import epath
 
-from recjax.training.files import is_bucket
+from recjax.paths import is_bucket
 
 # Orbax commits by dropping this suffix or, in a bucket, by writing this file.
 _PARTIAL_SUFFIX = ".orbax-checkpoint-tmp"

@@ -16,6 +16,7 @@ from recjax.data import Transform
 from recjax.embeddings.dynamic import saving as dynamic
 from recjax.embeddings.specs import tables_of
 from recjax.errors import InputError
+from recjax.paths import is_bucket
 from recjax.training.checkpoints import dense, folder, table_files
 from recjax.training.checkpoints.description import (
     Description,
@@ -24,7 +25,7 @@ from recjax.training.checkpoints.description import (
     describe_devices,
 )
 from recjax.training.config_file import config_to_dict
-from recjax.training.files import is_bucket, make_durable
+from recjax.training.files import make_durable
 from recjax.training.hosts import is_first_host
 from recjax.training.state import Blueprint, TrainState
 
