@@ -31,11 +31,13 @@ class Job:
             )
         if self.data is None and not self.config.data.synthetic.planted:
             raise InputError("Name the data with --data=gs://..., or ask for --data=synthetic.")
-        if not self.is_synthetic and not _is_shared(str(self.data)):
-            raise InputError(
-                f"--data is {self.data!r}, but the workers cannot see this machine's files. Copy "
-                "it with `gcloud storage cp -r` and give gs://..., or a shared mount under /mnt/."
-            )
+        for name, path in self._inputs().items():
+            if path is not None and not _is_shared(path):
+                raise InputError(
+                    f"{name} is {path!r}, but the workers cannot see this machine's files. Copy "
+                    "it with `gcloud storage cp -r` and give gs://..., or a shared mount under "
+                    "/mnt/."
+                )
         for flag in self.train_flags:
             name = flag.partition("=")[0]
             if not name.startswith("--") or name in ("--config", "--set", "--data", "--workdir"):
@@ -61,6 +63,16 @@ class Job:
     @property
     def digest(self) -> str:
         return hashlib.sha256(self.config_json + json.dumps(self.flags).encode()).hexdigest()[:16]
+
+    def _inputs(self) -> dict[str, str | None]:
+        """Returns the paths that the workers read, by the name of their setting."""
+        paths = {"checkpoint.warm_start": self.config.checkpoint.warm_start or None}
+        if not self.is_synthetic:
+            paths["--data"] = self.data
+            # A relative one lies beside the data.
+            if (eval_data := self.config.data.eval_data or "").startswith(("/", "~")):
+                paths["data.eval_data"] = eval_data
+        return paths
 
 
 def check_plan(config: RunConfig, hardware: Hardware, *, is_synthetic: bool = False) -> None:

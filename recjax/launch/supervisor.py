@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import shlex
 import sys
 from typing import Literal
 
@@ -20,10 +21,15 @@ _INTERRUPTIONS = {"3", "130", "143", "lost"}
 
 @dataclasses.dataclass(frozen=True)
 class _Ending:
-    """How an attempt ended. A `left` run was stopped, replaced or lost from sight."""
+    """How an attempt ended. A `left` run was stopped, replaced or lost from sight.
+
+    Attributes:
+        may_be_busy: Some worker did not say whether it has a run in progress.
+    """
 
     kind: Literal["finished", "interrupted", "crashed", "refused", "left"]
     reason: str = ""
+    may_be_busy: bool = False
 
 
 def train(slice_: Slice, code: Code, job: Job, *, max_restarts: int, keep: bool) -> None:
@@ -44,17 +50,18 @@ def train(slice_: Slice, code: Code, job: Job, *, max_restarts: int, keep: bool)
         if not keep:
             slice_.delete()
         return
-    # A slice that was there before may be busy, so it goes only once our own run has ended on it.
-    is_spent = slice_.find() is None
+    # A slice that was there before may be busy, so it goes only once its workers say otherwise.
+    is_new = slice_.find() is None
     try:
         ending = _attempt_until_done(slice_, code, job, max_restarts)
     except LaunchError:
-        _release(slice_, delete=is_spent and not keep)
+        _release(slice_, delete=is_new and not keep)
         raise
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, OSError):
         say(f"Left {slice_} as it is. Run the same command to carry on. {_billed(slice_)}")
         raise
-    _release(slice_, delete=ending.kind != "left" and not keep)
+    stays = keep or ending.kind == "left" or (ending.may_be_busy and not is_new)
+    _release(slice_, delete=not stays)
     if ending.kind != "finished":
         raise (InputError if ending.kind == "refused" else LaunchError)(ending.reason)
     say(f"Finished. The results are in {job.workdir}")
@@ -95,7 +102,8 @@ def _attempt(slice_: Slice, code: Code, job: Job) -> _Ending:
         statuses = workers.statuses(slice_)
         running = [status.run for status in statuses if status.state == "running"]
         is_busy = len(running) == len(statuses) or set(running) - {run}
-        return _Ending("left" if is_busy else "crashed", str(error))
+        may_be_busy = any(status.state == "unreachable" for status in statuses)
+        return _Ending("left" if is_busy else "crashed", str(error), may_be_busy)
     return _follow(slice_, run)
 
 
@@ -174,7 +182,6 @@ def _release(slice_: Slice, *, delete: bool) -> None:
 
 def _billed(slice_: Slice) -> str:
     spec, project = slice_.spec, slice_.gcloud.project
-    return (
-        f"It is billed until you run: recjax launch delete --name={spec.name} --zone={spec.zone} "
-        f"--target={spec.hardware.name}{f' --project={project}' if project else ''}"
-    )
+    flags = [f"--name={spec.name}", f"--zone={spec.zone}", f"--target={spec.hardware.name}"]
+    flags += [f"--project={project}"] if project else []
+    return f"It is billed until you run: recjax launch delete {shlex.join(flags)}"

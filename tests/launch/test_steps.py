@@ -202,6 +202,10 @@ def test_sizes_that_come_from_the_data_are_reported_as_unchecked(cloud, capsys):
         ("--set=train.stepz=1", "unknown key train.stepz"),
         ("--create_flag=network", "looks like --name=value"),
         ("--train_flag=--workdir=/tmp", "does not have itself"),
+        ("--train_flag=--stall_timout=9", "Did you mean: stall_timeout"),
+        ("--train_flag=--stall_timeout=soon", "--stall_timeout=soon"),
+        ("--set=checkpoint.warm_start=runs/old", "checkpoint.warm_start is 'runs/old', but"),
+        ("--set=data.eval_data=/home/test.tsv --data=gs://b/d", "cannot see this machine's"),
         ("--source=/nowhere", "is not a checkout of recjax"),
     ],
 )

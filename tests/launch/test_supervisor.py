@@ -108,13 +108,28 @@ def test_a_run_outlives_the_launcher_and_the_same_command_carries_on(cloud, caps
     assert cloud.num_starts() == 1 and cloud.resources() == []
 
 
-def test_ctrl_c_leaves_the_run_going_and_says_so(cloud, capsys, monkeypatch):
+@pytest.mark.parametrize("is_new", [True, False])
+def test_without_ssh_only_a_new_slice_is_deleted(cloud, is_new):
+    cloud.program("sleep 600")
+    if not is_new:
+        for step in "create", "install", "run":
+            assert cloud.launch(step, *TPU_VM, *JOB) == 0
+    for verb in "ssh", "scp":
+        cloud.fail(f"tpu-vm {verb}", "SSH Key is not present in the SSH agent", [1, 2])
+    assert "SSH agent" in cloud.launch(*TRAIN)
+    assert cloud.resources() == ([] if is_new else ["nodes/ads"])
+
+
+@pytest.mark.parametrize(("cause", "status"), [(KeyboardInterrupt, 130), (BrokenPipeError, 2)])
+def test_a_launcher_that_is_cut_off_leaves_the_run_going_and_says_so(
+    cloud, capsys, monkeypatch, cause, status
+):
     def interrupt(*_):
-        raise KeyboardInterrupt
+        raise cause
 
     monkeypatch.setattr(supervisor, "_judge", interrupt)
     cloud.program("sleep 600")
-    assert cloud.launch(*TRAIN) == 130
+    assert cloud.launch(*TRAIN) == status
     assert "It is billed until you run: recjax launch delete" in capsys.readouterr().err
     assert cloud.launch("status", *TPU_VM) == 0
     assert "0, 1: running" in capsys.readouterr().out

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING
 from absl import flags
 
 from recjax.cli import flags as shared
+from recjax.cli.commands import train
 from recjax.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -98,6 +99,8 @@ def _take(step: str, slice_: "Slice") -> None:
     if step in ("train", "run"):
         shared.require(FLAGS, "config", "workdir")
         job = Job(shared.load_config(FLAGS), FLAGS.data, FLAGS.workdir, tuple(FLAGS.train_flag))
+        # The workers would refuse a wrong flag only once the slice is paid for.
+        shared.parse(train.FLAGS, FLAGS.train_flag, train.__doc__)
         check_plan(job.config, slice_.spec.hardware, is_synthetic=job.is_synthetic)
         if FLAGS.spot and not (job.config.checkpoint.every or job.config.checkpoint.every_minutes):
             say("A preemption may lose the whole run. Add --set=checkpoint.every=STEPS")
