@@ -1,8 +1,10 @@
 """What a user can ask of the planner."""
 
+import contextlib
 import dataclasses
+import operator
 from collections.abc import Mapping, Sequence
-from typing import Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 from recjax.errors import InputError, suggest
 from recjax.sharding.plan import TableShape, WireDtype
@@ -65,18 +67,14 @@ def requested_positions(
 
 
 def _positions(table: TableShape, request: Request, model_size: int) -> Positions:
-    if request == "replicated":
-        return ()
-    if request == "row_wise":
-        return (tuple(range(model_size)),)
-    is_flat = all(isinstance(entry, int) for entry in request)
-    pieces: Positions = (tuple(request),) if is_flat else tuple(map(tuple, request))  # type: ignore
-    for positions in pieces:
-        if not positions or len(set(positions) & set(range(model_size))) != len(positions):
-            raise InputError(
-                f"Table {table.name!r} is placed on {request!r}. Give 'replicated', 'row_wise', or "
-                f"distinct positions on the model axis, from 0 to {model_size - 1}."
-            )
+    if isinstance(request, str) and request in ("replicated", "row_wise"):
+        return () if request == "replicated" else (tuple(range(model_size)),)
+    pieces, axis = _pieces(request), set(range(model_size))
+    if not pieces or not all(0 < len(piece) == len(axis.intersection(piece)) for piece in pieces):
+        raise InputError(
+            f"Table {table.name!r} is placed on {request!r}. Give 'replicated', 'row_wise', or a "
+            f"list of distinct positions on the model axis, from 0 to {model_size - 1}."
+        )
     if len(pieces) > 1 and not table.splittable:
         raise InputError(
             f"Table {table.name!r} cannot be split by column: its optimizer works on whole rows."
@@ -86,6 +84,14 @@ def _positions(table: TableShape, request: Request, model_size: int) -> Position
             f"Table {table.name!r} has {table.width} column(s), too few for {len(pieces)} pieces."
         )
     return pieces
+
+
+def _pieces(request: Request) -> Positions:
+    """Returns no piece for what is neither a list of integers nor a list of such lists."""
+    for candidate in ((request,), request):
+        with contextlib.suppress(TypeError):
+            return tuple(tuple(map(operator.index, piece)) for piece in cast(Any, candidate))
+    return ()
 
 
 def _matrix_requests(config: ShardingConfig, model_size: int) -> dict[str, Request]:
@@ -98,6 +104,8 @@ def _matrix_requests(config: ShardingConfig, model_size: int) -> dict[str, Reque
         )
     requests: dict[str, Request] = {}
     for kind, names in config.shard_strategy:
+        if kind not in ("mp", "dp"):
+            raise InputError(f"shard_strategy takes 'mp' (sharded) or 'dp'; got {kind!r}.")
         for name in names:
             positions = tuple(i for i, row in enumerate(config.shard_matrix) if name in row)
             if name in requests:

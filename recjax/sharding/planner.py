@@ -31,6 +31,8 @@ def make_plan(
         batch_size: The global batch.
         reserved_bytes: Memory per device to leave to the dense model.
     """
+    if batch_size < 1:
+        raise InputError(f"batch_size is {batch_size}; give the samples of a global batch.")
     data_size, model_size = mesh_shape(hardware.num_devices, config.model_parallel)
     empty = Plan(hardware, data_size, model_size, batch_size, (), config.wire_dtype, reserved_bytes)
     by_hand = requested_positions(config, tables, model_size)

@@ -8,35 +8,46 @@ from recjax.errors import InputError
 from recjax.sharding.estimate import check_fit, estimate
 from recjax.sharding.hardware import Hardware
 from recjax.sharding.plan import Plan
+from recjax.training.config import RunConfig
 from recjax.training.state import Blueprint
 
 
-def smallest_fit(blueprint: Blueprint, hardware: Hardware) -> Hardware | None:
-    """Returns the smallest larger set of the same accelerators that the run fits on."""
+def _smallest_fit(blueprint: Blueprint, hardware: Hardware) -> str | None:
+    """Names the smallest larger set of the same accelerators that the run fits on."""
     for larger in hardware.larger():
         with contextlib.suppress(InputError):  # A placement by hand may not suit every size.
             if estimate(blueprint.plan(larger)).fits:
-                return larger
+                return larger.name
     return None
 
 
-def require_fit(blueprint: Blueprint, hardware: Hardware) -> Plan:
-    """Returns the run's plan, or raises `InputError` with the shortfall and the cures."""
+def require_fit(blueprint: Blueprint, hardware: Hardware) -> None:
+    """Raises `InputError`, with the shortfall and the cures, unless the run fits."""
     plan = blueprint.plan(hardware)
     if not estimate(plan).fits:
-        advice = ""
-        if smallest := smallest_fit(blueprint, hardware):
-            advice = f"The smallest slice that fits is {smallest.name}. "
-        elif blueprint.config.sharding.strategy != "auto":
-            advice = "Try sharding.strategy=auto. "
-        check_fit(plan, advice + OFFLOAD_ADVICE)
-    return plan
+        check_fit(plan, advise(blueprint.config, plan, _smallest_fit(blueprint, hardware)))
+
+
+def advise(config: RunConfig, plan: Plan, smallest_fit: str | None) -> str:
+    """Returns what to try when `plan` does not fit."""
+    cures = [f"The smallest slice that fits is {smallest_fit}."] if smallest_fit else []
+    if plan.data_size > 1 or (config.sharding.model_parallel and not smallest_fit):
+        cures.append(
+            f"The tables are split over only {plan.model_size} device(s): unset "
+            "sharding.model_parallel."
+        )
+    if config.sharding.strategy != "auto" and plan.model_size > 1:
+        cures.append("Try sharding.strategy=auto.")
+    if config.embeddings.cache_fraction == "auto":
+        cures.append("A larger train.microbatches leaves more room.")
+    else:
+        cures.append(OFFLOAD_ADVICE)
+    return " ".join(cures)
 
 
 def describe_fit(blueprint: Blueprint, plan: Plan) -> dict[str, Any]:
     """Returns a plan and its estimate as JSON values."""
     figures = estimate(plan)
-    smallest = None if figures.fits else smallest_fit(blueprint, plan.hardware)
     return {
         "target": plan.hardware.name,
         "devices": plan.hardware.num_devices,
@@ -47,7 +58,7 @@ def describe_fit(blueprint: Blueprint, plan: Plan) -> dict[str, Any]:
         "table_bytes_per_device": figures.table_bytes,
         "exchange_bytes_per_device": figures.exchange_bytes,
         "missing_bytes_per_device": figures.missing_bytes,
-        "smallest_fit": smallest.name if smallest else None,
+        "smallest_fit": None if figures.fits else _smallest_fit(blueprint, plan.hardware),
         "tables": [
             {
                 "name": placement.table.name,

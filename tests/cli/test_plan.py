@@ -27,8 +27,25 @@ def test_a_slice_that_is_too_small_is_refused_with_the_smallest_that_fits(capsys
     assert run(["plan", MLPERF, "--target=v5e-4"]) == 2
     message = capsys.readouterr().err
     assert "GiB more than it has. The smallest slice that fits is v5e-16" in message
-    assert not facts(capsys, MLPERF, "--target=v5e-8", status=2)["fits"]
+    found = facts(capsys, MLPERF, "--target=v5e-8", status=2)
+    assert (found["fits"], found["smallest_fit"]) == (False, "v5e-16")
     assert facts(capsys, MLPERF, "--target=v5e-16")["fits"]
+
+
+@pytest.mark.parametrize(
+    ("target", "setting", "cure"),
+    [
+        ("v5e-16", "sharding.model_parallel=4", "only 4 device(s): unset sharding.model_parallel"),
+        ("v5e-16", "sharding.strategy=hybrid", "Try sharding.strategy=auto"),
+        ("v5e-1", "embeddings.cache_fraction=auto", "train.microbatches"),
+    ],
+)
+def test_a_refusal_names_the_setting_that_is_in_the_way(capsys, target, setting, cure):
+    flags = MLPERF, f"--target={target}", f"--set={setting}"
+    assert run(["plan", *flags]) == 2
+    assert cure in capsys.readouterr().err
+    change = "train.microbatches=4" if "cache" in setting else f"{setting.partition('=')[0]}=none"
+    assert facts(capsys, *flags, f"--set={change}")["fits"]
 
 
 def test_traffic_under_auto_hardly_grows_with_the_pod(capsys):

@@ -1,10 +1,14 @@
 """Every strategy and exchange, on every mesh, trains as one device and the reference do."""
 
+import dataclasses
+import itertools
+
 import jax
 import numpy as np
 import pytest
 
 import recjax
+from recjax.sharding.estimate import create_exchange
 from recjax.sharding.row_exchange import RowExchange
 from tests.embeddings import harness
 
@@ -65,6 +69,40 @@ def test_many_overflow_rounds_lose_nothing(mesh, optimizer, monkeypatch):
     distinct = np.unique(ids[first_device][np.arange(12) < lengths[first_device, None]])
     assert len(distinct) > 4 * capacity
     check(mesh, optimizer, strategy="uniform", exchange="rows")
+
+
+def test_a_stack_of_more_rows_than_int32_counts_queues_each_distinct_row_once():
+    last = 2**31 - 2
+    rule = recjax.SGD(0.1)
+    features = [
+        recjax.FeatureSpec(n, recjax.TableSpec(n, last + 1, 1, optimizer=rule)) for n in "ab"
+    ]
+    rows = recjax.ShardingConfig(placements=dict.fromkeys("ab", "row_wise"), exchange="rows")
+    plan = recjax.plan_tables(features, batch_size=16, sharding=rows, target="gpu-4")
+    exchange = create_exchange(plan, *plan.stacks)
+    ids = np.int32([[last, last], [3, -1], [last, 0], [2, 3]])
+
+    queues = exchange._enqueue(*exchange._addresses(ids))
+
+    # Id i is row i // 4 on position i % 4, and the rows of b follow the 2**29 of a.
+    bounds, listed = queues.bounds.tolist(), queues.rows.tolist()
+    by_position = [[2**29], [], [0, 2**29 - 1, 2**30 - 1], [0, 2**29]]
+    assert [listed[start:stop] for start, stop in itertools.pairwise(bounds)] == by_position
+    assert queues.ranks.tolist() == [[1, 2], [0, -1], [1, 0], [0, 1]]
+
+
+def test_the_sort_of_such_a_stack_trains_as_the_usual_one(monkeypatch):
+    enqueue = RowExchange._enqueue
+
+    def as_if_huge(self, shards, rows):
+        stack = dataclasses.replace(self.stack, rows_per_shard=2**30)
+        return enqueue(dataclasses.replace(self, stack=stack), shards, rows)
+
+    monkeypatch.setattr(RowExchange, "_enqueue", as_if_huge)
+    # A new function, so that no program of another test is reused.
+    step = jax.jit(lambda *arguments: harness.step.__wrapped__(*arguments))
+    embed = harness.make_collection(strategy="uniform", exchange="rows", model_parallel=2)
+    harness.check_training(embed, "Adagrad", mixed_batches(2), step=step)
 
 
 def test_ids_of_one_shard_overflow_the_real_buffers():

@@ -61,6 +61,11 @@ def test_hugectrs_shard_matrix():
         ({"placements": {"e": (0,)}}, "no table 'e'"),
         ({"placements": {"a": (4,)}}, "from 0 to 3"),
         ({"placements": {"a": (1, 1)}}, "distinct positions"),
+        ({"placements": {"a": 0}}, "a list of distinct positions"),
+        ({"placements": {"a": (0, (1,))}}, "a list of distinct positions"),
+        ({"placements": {"a": "table_wise"}}, "a list of distinct positions"),
+        ({"placements": {"a": ()}}, "a list of distinct positions"),
+        ({"shard_matrix": (("a",),) * 4, "shard_strategy": (("DP", ("a",)),)}, "got 'DP'"),
         ({"placements": {"d": ((0,), (1,))}}, "cannot be split by column"),
         ({"shard_matrix": (("a",),)}, "one for each of the 4"),
         ({"shard_matrix": (("a",),) * 4}, "not in shard_strategy"),
@@ -70,6 +75,17 @@ def test_hugectrs_shard_matrix():
 def test_mistakes_are_named(sharding, message):
     with pytest.raises(recjax.InputError, match=re.escape(message)):
         plan(**sharding)
+
+
+def test_positions_may_be_numpys():
+    chosen = plan(placements={"a": np.arange(1, 3), "b": np.array([[0, 1], [3, 2]])})
+    assert [each.positions for each in chosen.placements[:2]] == [((1, 2),), ((0, 1), (3, 2))]
+    assert recjax.Plan.from_json(chosen.to_json()) == chosen
+
+
+def test_an_empty_batch_is_refused():
+    with pytest.raises(recjax.InputError, match="batch_size is 0"):
+        make_plan(TABLES, FOUR, recjax.ShardingConfig(), batch_size=0)
 
 
 def test_rows_past_int32_are_split_or_refused():

@@ -19,9 +19,7 @@ if TYPE_CHECKING:
 FLAGS = flags.FlagValues()
 shared.define_config_flags(FLAGS)
 shared.define_device_flags(FLAGS)
-flags.DEFINE_string(
-    "target", None, "Such as v5e-256, gpu-8 or gpu-8x40GiB; by default the local devices.", FLAGS
-)
+flags.DEFINE_string("target", "local", "Such as v5e-256, gpu-8 or gpu-8x40GiB.", FLAGS)
 flags.DEFINE_bool(
     "compile", False, "Compile the train step and show the compiler's figures.", FLAGS
 )
@@ -31,13 +29,14 @@ flags.DEFINE_bool("json", False, "Print JSON.", FLAGS)
 def main(argv: list[str]) -> None:
     shared.parse(FLAGS, argv, __doc__)
     config = shared.load_config(FLAGS)
-    is_local = FLAGS.target in (None, "local")
+    is_local = FLAGS.target == "local"
     if not is_local:
         FLAGS["platform"].value = "cpu"  # Planning for other hardware leaves this machine's alone.
     shared.start_devices(FLAGS, cache_programs=is_local)
 
     import jax
 
+    from recjax.sharding.estimate import check_fit
     from recjax.sharding.hardware import Hardware
     from recjax.sharding.mesh import create_mesh
     from recjax.training import fit, offline_compile
@@ -56,8 +55,7 @@ def main(argv: list[str]) -> None:
         print(json.dumps(facts))
     else:
         _show(plan, facts)
-    if not facts["fits"]:
-        fit.require_fit(blueprint, hardware)
+    check_fit(plan, fit.advise(config, plan, facts["smallest_fit"]))
 
 
 def _show(plan: "Plan", facts: dict[str, Any]) -> None:
