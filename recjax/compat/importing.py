@@ -53,8 +53,10 @@ def import_weights(
         A few sentences on what was imported, and what starts afresh.
     """
     folder = Workdir(workdir)
-    if folder.path.exists() and any(each != folder.data_cache for each in folder.path.iterdir()):
-        raise InputError(f"{workdir} is not empty, and an import never writes over a run.")
+    if folder.path.exists() and (
+        not folder.path.is_dir() or set(folder.path.iterdir()) - {folder.data_cache}
+    ):
+        raise InputError(f"{workdir} is not an empty folder, and an import writes over nothing.")
     saved = _read(weights)
     if config is None:
         config = config_from_dict(_inferred(saved, overrides), overrides)
@@ -88,7 +90,10 @@ def import_weights(
 def describe_weights(weights: Weights, overrides: Sequence[str] = ()) -> str:
     """Returns, as TOML, the config that `import_weights` infers from a state dict."""
     if others := [each for each in overrides if not each.startswith("model.interaction=")]:
-        raise InputError(f"Only model.interaction changes what is inferred; edit in {others[0]}.")
+        raise InputError(
+            f"Only model.interaction changes the inferred config. Leave out {others[0]}, and "
+            "edit the printed file."
+        )
     return to_toml(
         _inferred(_read(weights), overrides),
         "The weights give the shapes. Check the rest: the columns' names, how dense values are\n"
@@ -128,6 +133,11 @@ def _read(weights: Weights) -> StateDict | list[hugectr.SavedRows]:
     paths = [pathlib.Path(each).expanduser() for each in given]
     if len(paths) == 1 and not paths[0].is_dir():
         return read_state_dict(paths[0])
+    if not paths or not all(path.is_dir() for path in paths):
+        raise InputError(
+            "Give the weights as one state dict's file, or as HugeCTR's folders; got "
+            f"{[str(path) for path in paths]}."
+        )
     return [saved for path in paths for saved in hugectr.read_folder(path)]
 
 

@@ -46,7 +46,7 @@ class StateDict:
     @staticmethod
     def of(arrays: Mapping[str, ArrayLike], *, ordered: bool = True) -> "StateDict":
         """Recognises the peer. `ordered` says whether `arrays` are as the model listed them."""
-        named = {_WRAPPERS.sub("", name): np.asarray(array) for name, array in arrays.items()}
+        named = {_WRAPPERS.sub("", name): array for name, array in _as_numpy(arrays).items()}
         # No model lists its arrays alphabetically, so something on the way has sorted these.
         ordered = ordered and list(named) != sorted(named)
         for name, array in named.items():
@@ -120,12 +120,33 @@ class StateDict:
             )
 
 
+def _as_numpy(saved: Any) -> dict[str, np.ndarray]:
+    """Takes arrays or PyTorch tensors by name, on their own or as DLRM's checkpoints hold them."""
+    arrays = saved.get("state_dict", saved) if isinstance(saved, Mapping) else saved
+    if not isinstance(arrays, Mapping):
+        raise InputError(
+            f"The weights must be a model's state_dict(), not a {type(arrays).__name__}."
+        )
+    result = {}
+    for name, array in arrays.items():
+        if isinstance(array, Mapping):
+            raise InputError(
+                f"The weights must be a model's state_dict(), but {name!r} holds another dict. "
+                "Give the model's on its own, or under the key 'state_dict'."
+            )
+        if hasattr(array, "is_floating_point"):  # A tensor, which may be bfloat16 or on a GPU.
+            array = (array.float() if array.is_floating_point() else array).numpy(force=True)
+        result[str(name)] = np.asarray(array)
+    return result
+
+
 def load_state_dict(
     embed: EmbeddingCollection, model: nnx.Module, weights: StateDict | Mapping[str, ArrayLike]
 ) -> None:
     """Sets the tables, and a `DLRM` or `DLRMDCNv2`, from the state dict of DLRM or TorchRec.
 
-    Tables go by name, with or without `t_`, or else by place. Optimizer state stays as it is.
+    It holds arrays or PyTorch tensors. Tables go by name, with or without `t_`, or else by place.
+    Optimizer state stays as it is.
 
     Raises:
         InputError: Before anything is set, if an array is missing, left over, of another shape or

@@ -5,7 +5,6 @@ import pathlib
 import pickle
 import zipfile
 import zlib
-from collections.abc import Mapping
 from typing import Any
 
 import ml_dtypes  # noqa: F401  It teaches NumPy the bfloat16 of safetensors files.
@@ -27,7 +26,7 @@ def read_state_dict(path: str | os.PathLike[str]) -> StateDict:
     return StateDict.of(_read_arrays(path), ordered=path.suffix.lower() != _UNORDERED)
 
 
-def _read_arrays(path: pathlib.Path) -> dict[str, np.ndarray]:
+def _read_arrays(path: pathlib.Path) -> Any:
     if not path.is_file():
         raise InputError(f"{path} is not a file. Give a .pt, .npz or .safetensors state dict.")
     if path.suffix.lower() not in (".npz", _UNORDERED):
@@ -54,7 +53,7 @@ class _Unread:
         pass
 
 
-def _read_torch(path: pathlib.Path) -> dict[str, np.ndarray]:
+def _read_torch(path: pathlib.Path) -> Any:
     try:
         import torch
     except ImportError as error:
@@ -64,16 +63,9 @@ def _read_torch(path: pathlib.Path) -> dict[str, np.ndarray]:
         ) from error
     try:
         with torch.serialization.safe_globals([(_Unread, name) for name in _NUMPY_SCALARS]):
-            saved = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except (*_DAMAGE, pickle.UnpicklingError, RuntimeError, LookupError, OSError) as error:
         raise InputError(
             f"{path} is damaged or unreadable, or holds objects besides tensors, which are never "
             "loaded. Save model.state_dict(), with sharded tables gathered into whole tensors."
         ) from error
-    tensors = saved.get("state_dict", saved) if isinstance(saved, Mapping) else None
-    if not isinstance(tensors, Mapping) or not all(map(torch.is_tensor, tensors.values())):
-        raise InputError(f"{path} holds no state dict, on its own or under the key 'state_dict'.")
-    return {
-        str(name): (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
-        for name, tensor in tensors.items()
-    }

@@ -12,6 +12,7 @@ from recjax.compat.dlrm.settings import Epoch, to_settings
 from recjax.training.config_file import config_from_dict
 from recjax.training.schedule import Schedule
 from tests.compat import peers
+from tests.data import samples
 
 
 def config_of(command, kaggle=None):
@@ -116,6 +117,30 @@ def test_what_is_not_implemented_is_refused_by_name(flag):
 def test_mistakes_get_one_message(flags, message, capsys):
     assert run(["dlrm", *flags.split(), "--print-config"]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_raw_file_is_never_taken_for_the_one_before(tmp_path, monkeypatch, capsys):
+    def train_rows(name, *flags):
+        data = "--data-generation=dataset", f"--raw-data-file=~/{name}"
+        assert run(["dlrm", *data, *flags, "--print-config"]) == 0
+        return tomllib.loads(capsys.readouterr().out)["train"]["steps"]
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    processed = tmp_path / "kaggleAdDisplayChallenge_processed.npz"
+    samples.write(tmp_path / "train.txt", samples.criteo_rows(21))
+    samples.write(tmp_path / "small.txt", samples.criteo_rows(7))
+    assert train_rows("train.txt") == 18
+    made = processed.stat().st_ino
+    assert (train_rows("small.txt"), train_rows("train.txt")) == (6, 18)
+    assert processed.stat().st_ino == made
+    samples.write(tmp_path / "train.txt", samples.criteo_rows(14))
+    assert train_rows("train.txt", f"--processed-data-file={processed}") == 18
+    assert train_rows("train.txt") == 12
+
+
+def test_absent_weights_are_refused_before_anything_is_written(tmp_path, capsys):
+    assert run(["dlrm", "--load-model=absent.pt", f"--save-model={tmp_path}/run"]) == 2
+    assert "names no file" in capsys.readouterr().err and not any(tmp_path.iterdir())
 
 
 def test_flags_that_cannot_change_the_run_are_named():

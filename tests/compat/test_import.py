@@ -1,4 +1,5 @@
 import json
+import shlex
 
 import numpy as np
 import polars as pl
@@ -44,8 +45,12 @@ def test_an_import_evaluates_exports_and_trains_on(tmp_path, weights_flag, capsy
 def test_the_printed_config_is_one_that_import_takes(tmp_path, weights_flag, capsys):
     assert run(["import", weights_flag, "--print_config"]) == 0
     (config := tmp_path / "model.toml").write_text(capsys.readouterr().out)
-    assert run(["import", weights_flag, f"--config={config}", f"--workdir={tmp_path}/run"]) == 0
-    exported = recjax.export_weights(tmp_path / "run", layout="torchrec")
+    workdir = tmp_path / "it's a run"
+    assert run(["import", weights_flag, f"--config={config}", f"--workdir={workdir}"]) == 0
+    assert f"--workdir={workdir}" in shlex.split(capsys.readouterr().out.splitlines()[-1])
+    assert run(["import", weights_flag, f"--workdir={config}"]) == 2
+    assert "is not an empty folder" in capsys.readouterr().err
+    exported = recjax.export_weights(workdir, layout="torchrec")
     peers.assert_equal_weights(exported, peers.torchrec_weights())
 
 
@@ -56,6 +61,7 @@ def test_the_printed_config_is_one_that_import_takes(tmp_path, weights_flag, cap
         ("--set=data.dense=[{count=2, standardize=true}]", "Or give --data"),
         ("--slot_size_array=1,2,3", "for HugeCTR's tables"),
         ("--slot_size_array=1,x", "whole numbers"),
+        ("--weights=other.npz", "one state dict's file"),
         ("--print_config", "does not take --workdir"),
     ],
 )

@@ -57,6 +57,23 @@ def test_weights_that_do_not_fit_change_nothing(parts, change, message):
     peers.assert_equal_weights(to_state_dict(*parts, "dlrm"), before)
 
 
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [("model.pt", "not a str"), ({"epoch": 3, "model": {}}, "'model' holds another dict")],
+)
+def test_what_is_no_state_dict_is_named(parts, weights, message):
+    with pytest.raises(recjax.InputError, match=message):
+        recjax.load_state_dict(*parts, weights)
+
+
+def test_a_checkpoints_tensors_load_as_they_are(parts):
+    torch = pytest.importorskip("torch")
+    weights = {name: a.astype("bfloat16").astype("f4") for name, a in peers.dlrm_weights().items()}
+    tensors = {name: torch.tensor(a).bfloat16().requires_grad_() for name, a in weights.items()}
+    recjax.load_state_dict(*parts, {"epoch": 1, "state_dict": tensors})
+    peers.assert_equal_weights(to_state_dict(*parts, "dlrm"), weights)
+
+
 def test_features_in_another_order_than_the_weights_are_refused(parts):
     with pytest.raises(recjax.InputError, match=r"order \['item', 'user', 'city'\]"):
         recjax.load_state_dict(*parts, peers.torchrec_weights(("t_item", "t_user", "t_city")))

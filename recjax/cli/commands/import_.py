@@ -5,6 +5,8 @@ Usage: recjax import --weights=FILE --workdir=DIR [--config=NAME|FILE] [--set KE
        recjax import --weights=FOLDER... --workdir=DIR --config=NAME|FILE [--slot_size_array=N,N]
 """
 
+import shlex
+
 from absl import flags
 
 from recjax.cli import flags as shared
@@ -54,5 +56,5 @@ def main(argv: list[str]) -> None:
         slot_size_array=sizes and [int(size) for size in sizes],
     )
     print(summary)
-    print(f"To train on: recjax train --config={FLAGS.workdir}/config.json ", end="")
-    print(f"--workdir={FLAGS.workdir} --data={FLAGS.data or 'PATH'}")
+    paths = f"--config={FLAGS.workdir}/config.json", f"--workdir={FLAGS.workdir}"
+    print("To train on: recjax train", shlex.join([*paths, f"--data={FLAGS.data or 'PATH'}"]))

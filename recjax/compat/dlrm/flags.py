@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -37,6 +38,7 @@ def _boolean(text: str) -> bool:
 
 _POSITIVE, _COUNT, _OPTIONAL = _number(int, 1), _number(int, 0), _number(int, -1)
 _SHARE = _number(float, 0, 1)
+_PATH = os.path.expanduser  # A shell leaves the ~ of --flag=~/file alone.
 
 # Name: the parser or the choices, the default, and the help. A boolean may stand bare.
 _IMPLEMENTED: dict[str, tuple[Any, Any, str]] = {
@@ -51,8 +53,8 @@ _IMPLEMENTED: dict[str, tuple[Any, Any, str]] = {
     "loss-threshold": (_number(float, 0, 0.5), 0.0, "clip probabilities this far from 0 and 1"),
     "round-targets": (_boolean, False, "random labels are 0 or 1"),
     "data-generation": (("random", "dataset"), "random", "where rows come from"),
-    "raw-data-file": (str, "", "Kaggle's train.txt"),
-    "processed-data-file": (str, "", "the .npz to read, which is made first if it is missing"),
+    "raw-data-file": (_PATH, "", "Kaggle's train.txt"),
+    "processed-data-file": (_PATH, "", "the .npz to read, which is made first if it is missing"),
     "data-size": (_POSITIVE, 1, "random samples per epoch"),
     "num-batches": (_COUNT, 0, "batches per epoch, and the most per test"),
     "data-randomize": (("total", "none"), "total", "whether training rows are shuffled"),
@@ -69,8 +71,8 @@ _IMPLEMENTED: dict[str, tuple[Any, Any, str]] = {
     "lr-num-decay-steps": (_COUNT, 0, "length of the decay"),
     "numpy-rand-seed": (_number(int, 0, 2**32), 123, "the seed"),
     "inference-only": (_boolean, False, "only test"),
-    "save-model": (str, "", "the work folder; a run that it holds is resumed"),
-    "load-model": (str, "", "start from the weights in this state dict file or work folder"),
+    "save-model": (_PATH, "", "the work folder; a run that it holds is resumed"),
+    "load-model": (_PATH, "", "start from the weights in this state dict file or work folder"),
     "print-freq": (_POSITIVE, 1, "steps between training lines"),
     "print-time": (_boolean, False, "print ms/it"),
     "print-wall-time": (_boolean, False, "print the time of day"),

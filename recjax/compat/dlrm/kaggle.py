@@ -7,6 +7,7 @@ whose first half is the test set.
 
 import contextlib
 import dataclasses
+import filecmp
 import os
 import pathlib
 import tempfile
@@ -53,11 +54,14 @@ class Kaggle:
 
 
 def processed_path(raw_file: str, processed_file: str) -> pathlib.Path:
+    """Returns the file that was named, or else one beside the raw file and for it alone."""
     if not processed_file:
-        return pathlib.Path(raw_file).expanduser().parent / PROCESSED_NAME
+        stem = _stem(raw_file)
+        name = PROCESSED_NAME if stem == "train" else f"{stem}_processed.npz"
+        return pathlib.Path(raw_file).parent / name
     if not processed_file.endswith(".npz"):
         raise InputError(f"--processed-data-file={processed_file} must end in .npz.")
-    return pathlib.Path(processed_file).expanduser()
+    return pathlib.Path(processed_file)
 
 
 def open_processed(path: pathlib.Path, raw_file: str = "") -> Kaggle:
@@ -107,7 +111,9 @@ def preprocess(raw_file: str, path: pathlib.Path, *, max_ind_range: int = -1) ->
             np.savez(_side_file(path, raw_file, f"fea_dict_{index}"), unique=unique)
         np.savez(_side_file(path, raw_file, "fea_count"), counts=counts)
         np.savez(_side_file(path, raw_file, "day_count"), total_per_file=_even_days(num_rows))
-        os.replace(scratch / "all", path)
+        # A file that is the same keeps its time, so that a work folder reuses its shuffled copy.
+        if not (path.exists() and filecmp.cmp(scratch / "all", path, shallow=False)):
+            os.replace(scratch / "all", path)
 
 
 def _spill_columns(raw_file: str, scratch: pathlib.Path) -> int:
@@ -169,8 +175,11 @@ def _even_days(num_rows: int) -> list[int]:
 
 
 def _side_file(path: pathlib.Path, raw_file: str, kind: str) -> pathlib.Path:
-    stem = pathlib.Path(raw_file or "train").name.partition(".")[0]
-    return path.parent / f"{stem}_{kind}.npz"
+    return path.parent / f"{_stem(raw_file)}_{kind}.npz"
+
+
+def _stem(raw_file: str) -> str:
+    return pathlib.Path(raw_file or "train").name.partition(".")[0]
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import pathlib
+import shlex
 import sys
 import tempfile
 
@@ -30,11 +31,13 @@ def run(flags: Flags) -> None:
     """Prints DLRM's log, or the config, to standard output, and remarks to standard error."""
     for sentence in idle_flags(flags):
         _remark(sentence)
-    if pathlib.Path(flags.save_model).expanduser().is_file():
+    if pathlib.Path(flags.save_model).is_file():
         raise InputError(
             f"--save-model names a work folder here, and {flags.save_model} is a file."
         )
     if not flags.print_config:
+        if flags.load_model and not Workdir(flags.load_model).path.exists():
+            raise InputError(f"--load-model={flags.load_model} names no file or work folder.")
         print(_start_devices(flags), flush=True)
     rows = _open_kaggle(flags) if flags.data_generation == "dataset" else None
     epoch, settings = Epoch.of(flags, rows), to_settings(flags, rows)
@@ -104,18 +107,21 @@ def _start_devices(flags: Flags) -> str:
 
 def _open_kaggle(flags: Flags) -> kaggle.Kaggle:
     path = kaggle.processed_path(flags.raw_data_file, flags.processed_data_file)
-    if path.exists():
+    # As in DLRM, only a file that is named is trusted to hold the raw file's rows.
+    if flags.processed_data_file and path.exists():
         _remark(f"Reading pre-processed data={path}")
     elif flags.raw_data_file:
         _remark(f"Reading raw data={flags.raw_data_file}")
         kaggle.preprocess(flags.raw_data_file, path, max_ind_range=flags.max_ind_range)
+        if not flags.processed_data_file:
+            _remark(f"To skip that next time, add {shlex.quote(f'--processed-data-file={path}')}")
     else:
         raise InputError(f"There is no file {path}. Give --raw-data-file to make it.")
     return kaggle.open_processed(path, flags.raw_data_file)
 
 
 def _header(flags: Flags, source: str, is_cut: bool) -> str:
-    lines = [f"recjax train --config=THIS_FILE --data={source} --workdir=DIR"]
+    lines = [f"recjax train --config=THIS_FILE --data={shlex.quote(source)} --workdir=DIR"]
     if is_cut:
         lines.append("It takes as many steps as the flags do, but its epochs leave out no rows.")
     for name in ("load_model", "mlperf_acc_threshold", "mlperf_auc_threshold"):
