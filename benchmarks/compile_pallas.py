@@ -55,6 +55,11 @@ def stand_ins(hardware):
     return topologies.get_topology_desc("h100", "cuda", target_config=H100, topology=shape).devices
 
 
+def shard_shapes(stacks):
+    """Lists the shapes in which a device stores the tables and their optimizer state."""
+    return [each.shard_shape for s in stacks for each in (s.storage, *s.state_storages)]
+
+
 def count_copies(hlo, shapes):
     """Counts the copies of a shard within HBM.
 
@@ -87,7 +92,7 @@ def check(name, target, *, xla):
     blueprint = Blueprint.stated(load_config(name, [f"embeddings.kernel={kernel}"]))
     plan, devices = blueprint.plan(hardware), stand_ins(hardware)
     stacks = blueprint.create_state(devices, plan=plan, abstract=True).embed.stacks
-    shapes = [each.shard_shape for s in stacks for each in (s.storage, *s.state_storages)]
+    shapes = shard_shapes(stacks)
     table_bytes = 4 * sum(map(math.prod, shapes))
 
     start = time.process_time()

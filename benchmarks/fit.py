@@ -7,10 +7,10 @@ The exit status is 1 if an estimate is off by more than 15%, or a step moves or 
 """
 
 import math
-import re
 import sys
 
 import jax
+from compile_pallas import count_copies, shard_shapes
 
 from recjax import load_config
 from recjax.sharding.estimate import estimate
@@ -30,8 +30,8 @@ def check(name, target):
     """Prints one row, in MiB per device, and returns whether all is well."""
     blueprint = Blueprint.stated(load_config(name))
     plan = blueprint.plan(Hardware.named(target))
-    figures = estimate(plan)
-    compiled = offline_compile.compile_step(blueprint, plan)
+    figures, devices = estimate(plan), offline_compile.slice_devices(plan.hardware)
+    compiled = offline_compile.compile_step(blueprint, plan, devices)
     report = offline_compile.report(compiled)
     error = figures.hbm_bytes / report.hbm_bytes - 1
     largest = max(each.num_bytes for each in report.collectives)
@@ -45,12 +45,12 @@ def check(name, target):
     cells = [f"{size / 2**20:,.0f}" for size in sizes]
     print("|", " | ".join([name, target, *cells[:2], f"{error:+.0%}", *cells[2:]]), "|", flush=True)
 
-    # A copy into VMEM, which the layout marks S(1), takes no further HBM.
-    shards = [s.rows_per_shard * s.width for s in plan.stacks if s.exchange != "replicated"]
-    copies = re.findall(r"= \(?f32\[([\d,]+)\](.*?) copy(?:-start)?\(", compiled.as_text())
-    copied = [math.prod(map(int, shape.split(","))) for shape, rest in copies if "S(1)" not in rest]
+    stacks = blueprint.create_state(devices, plan=plan, abstract=True).embed.stacks
+    shards = set(shard_shapes(s for s in stacks if s.storage.stack.exchange != "replicated"))
+    is_copied = count_copies(compiled.as_text(), shards) > 0
+    is_moved = largest >= 4 * max(map(math.prod, shards))
     in_place = report.aliased_bytes >= figures.table_bytes
-    return abs(error) <= 0.15 and in_place and max([largest // 4, *copied]) < max(shards)
+    return abs(error) <= 0.15 and in_place and not is_copied and not is_moved
 
 
 def main():
