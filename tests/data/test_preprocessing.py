@@ -2,9 +2,11 @@ import collections
 import concurrent.futures
 import dataclasses
 import gzip
+import itertools
 import json
 import os
 import statistics
+import threading
 
 import numpy as np
 import polars as pl
@@ -23,6 +25,8 @@ from recjax.data import (
     preprocess,
     store,
 )
+from recjax.data.preprocessing import pipeline, workers
+from recjax.data.sources import frames
 from recjax.errors import InputError
 from tests.data import samples
 from tests.data.samples import CRITEO, assert_same, join, whole
@@ -197,6 +201,38 @@ def test_interrupted_run_leaves_nothing(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         preprocess(SMALL, {"a": [1], "label": [0]}, tmp_path / "out", seed=0)
     assert os.listdir(tmp_path) == []
+
+
+def test_an_error_stops_the_other_readers_and_leaves_no_thread(tmp_path, monkeypatch):
+    started, num_chunks = threading.Event(), itertools.count()
+
+    def bad(request):
+        assert started.wait(60)
+        yield frames.read({"a": [1], "label": [2]}, request)
+
+    def long(request):
+        started.set()
+        while next(num_chunks) < 5000:
+            yield frames.read({"a": [1], "label": [0]}, request)
+
+    monkeypatch.setattr(workers, "_num_cores", lambda: 2)
+    monkeypatch.setattr(frames, "pieces", lambda table, request: [bad, long])
+    monkeypatch.setattr(pipeline, "_adapt", lambda request, pieces: request.schema)
+    threads = set(threading.enumerate())
+    with pytest.raises(InputError, match="column label"):
+        preprocess(SMALL, {"a": [1], "label": [0]}, tmp_path / "out")
+    assert set(threading.enumerate()) <= threads
+    assert next(num_chunks) < 5000
+    assert os.listdir(tmp_path) == []
+
+
+def test_an_empty_folder_is_filled_and_not_replaced(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    (tmp_path / "link").symlink_to(disk)
+    with pytest.raises(InputError, match="column label"):
+        preprocess(SMALL, {"a": [1], "label": [2]}, tmp_path / "link")
+    assert preprocess(SMALL, {"a": [1], "label": [0]}, tmp_path / "link").train.num_rows == 1
+    assert sorted(os.listdir(disk)) == ["_recjax.json", "train", "transform"]
 
 
 def test_cache_is_reused_until_source_or_config_change(tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import shutil
 import tempfile
@@ -144,9 +145,13 @@ def _parse(
     sizes: list[int] = []
     for name, pieces in sources:
         tasks = [(p, request, f"{scratch}/parsed-{len(sizes)}-{i}") for i, p in enumerate(pieces)]
-        for part in (
-            part for parts in workers.map("Reading", spill.parse, tasks) for part in parts
-        ):
+        try:
+            parsed = workers.map("Reading", spill.parse, tasks)
+        except BaseException:
+            # A task may be minutes from the end of its gzip file. Its next write now fails.
+            os.rename(scratch, f"{scratch}-abandoned")
+            raise
+        for part in itertools.chain.from_iterable(parsed):
             if part.num_rows:
                 spills.append(dataclasses.replace(part, first_row=num_rows))
             num_rows, num_skipped = num_rows + part.num_rows, num_skipped + part.num_skipped
@@ -181,10 +186,13 @@ def _finish(
 def _staged(output: epath.Path) -> Iterator[tuple[epath.Path, str]]:
     """Yields a local folder that becomes `output` on success, and a scratch folder."""
     remote = is_bucket(output)
+    # A folder that exists may be a mount, a link or a shell's own, so it is filled, not replaced.
+    in_place = not remote and output.is_dir() and not any(output.iterdir())
+    home = output if in_place else output.parent
     try:
         if not remote:
-            output.parent.mkdir(parents=True, exist_ok=True)
-        stage = tempfile.mkdtemp(".partial", f".{output.name}.", None if remote else output.parent)
+            home.mkdir(parents=True, exist_ok=True)
+        stage = tempfile.mkdtemp(".partial", f".{output.name}.", None if remote else home)
     except OSError as error:
         raise InputError(f"Cannot write to {output}: {error}") from error
     try:
@@ -197,6 +205,9 @@ def _staged(output: epath.Path) -> Iterator[tuple[epath.Path, str]]:
                 target = output / os.path.relpath(file, folder)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 file.copy(target, overwrite=True)
+        elif in_place:
+            for name in sorted(os.listdir(folder), key=lambda name: name == FILE):
+                os.rename(folder / name, output / name)
         else:
             try:
                 os.rename(folder, output)

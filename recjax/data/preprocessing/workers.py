@@ -65,9 +65,13 @@ class Workers:
     def map(self, title: str, function: Callable[..., T], tasks: Iterable[tuple]) -> list[T]:
         """Returns `function(*task)` for each task, or raises the earliest task's error."""
         futures = [self._executor.submit(function, *task) for task in tasks]
+        # Not `Progress.track`: its thread outlives an error, and can keep Python from exiting.
+        bar = self._progress.add_task(title, total=len(futures), visible=bool(futures))
         try:
-            tracked = self._progress.track(futures, description=title) if futures else []
-            return [future.result() for future in tracked]
+            for future in futures:
+                future.result()
+                self._progress.advance(bar)
+            return [future.result() for future in futures]
         finally:
             for future in futures:
                 future.cancel()
