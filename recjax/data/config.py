@@ -80,6 +80,10 @@ class Categorical:
     def __post_init__(self) -> None:
         if self.separator == "":
             raise InputError('data.categorical has an empty separator; give one such as "|".')
+        if self.separator and self.bag_size == 1 and not self.boundaries:
+            raise InputError(
+                "data.categorical has a separator, so give its bag_size: the most ids in a row."
+            )
         edges = (-math.inf, *self.boundaries, math.inf)
         if not all(a < b for a, b in itertools.pairwise(edges)):
             raise InputError(f"data.categorical boundaries must rise; got {list(self.boundaries)}.")

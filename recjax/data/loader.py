@@ -52,6 +52,11 @@ class Loader:
     """
 
     def __init__(self, dataset: Dataset, batch_size: int, *, seed: int | None = None):
+        if not isinstance(dataset, Dataset):
+            raise InputError(
+                "A loader takes data.train, or data.eval if rows were held out; got a "
+                f"{type(dataset).__name__}."
+            )
         if batch_size < 1 or dataset.num_rows < 1:
             raise InputError(f"Cannot cut {dataset.num_rows} rows into batches of {batch_size}.")
         self.dataset = dataset
@@ -96,15 +101,15 @@ class Loader:
 
     def batches(
         self,
-        first_step: int = 0,
-        last_step: int | None = None,
+        start_step: int = 0,
+        stop_step: int | None = None,
         start: int = 0,
         stop: int | None = None,
     ) -> Iterator[Batch]:
-        """Yields the steps `[first_step, last_step)`; by default up to the end of that epoch."""
-        if last_step is None:
-            last_step = (first_step // self.steps_per_epoch + 1) * self.steps_per_epoch
-        for step in range(first_step, last_step):
+        """Yields `batch` of the steps `[start_step, stop_step)`; by default to the epoch's end."""
+        if stop_step is None:
+            stop_step = (start_step // self.steps_per_epoch + 1) * self.steps_per_epoch
+        for step in range(start_step, stop_step):
             yield self.batch(step, start, stop)
 
     def close(self) -> None:

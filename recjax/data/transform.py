@@ -104,8 +104,13 @@ class Transform:
                 schema.sparse, config.features(raw_keys=raw_keys), strict=True
             )
         )
+        return cls.of_schema(dataclasses.replace(schema, sparse=sparse))
+
+    @classmethod
+    def of_schema(cls, schema: Schema) -> Self:
+        """Returns the transform of columns that have their sizes, and no vocabulary or moments."""
         none = Vocabularies(epath.Path(), [])
-        return cls(dataclasses.replace(schema, sparse=sparse), {}, none, none.checksum())
+        return cls(schema, {}, none, none.checksum())
 
     def save(self, folder: str | os.PathLike) -> None:
         """Writes the transform into a folder of its own, which can be moved."""

@@ -8,11 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from recjax.data import Batch, Loader, encode_dataset
-from recjax.data.parser import Parser
+from recjax.data import Batch, Loader, Transform, encode_dataset
 from recjax.data.schema import DenseColumn, Schema, SparseColumn
-from recjax.data.sources import discovery, frames
-from recjax.data.sources.chunk import Request
+from recjax.data.sources import discovery
 from recjax.embeddings.pooling import Ids
 from recjax.errors import InputError
 from recjax.serving.folder import Contents, Export
@@ -39,25 +37,16 @@ class Encoder:
             raise InputError(f"{rows} has no rows.")
 
     def _batches(self, rows: Any, encoded: bool) -> Iterator[Batch]:
-        is_path = discovery.is_path(rows)
         if isinstance(rows, Batch):
             yield rows
         elif discovery.is_preprocessed(rows):
             yield from self._preprocessed(rows)
-        elif self._transform and not encoded and is_path:
-            yield from self._transform.encode_chunks(rows)
-        elif self._transform and not encoded:
-            yield self._transform.encode(rows)
         else:
-            parser = self._id_parser
-            request = Request(parser.schema, labelled=False)
-            if not is_path:
-                yield parser.layout.to_batch(parser.parse(frames.read(rows, request), request))
-                return
-            for piece in discovery.find(rows, request).pieces():
-                yield from (
-                    parser.layout.to_batch(block) for block, _ in parser.read(piece, request)
-                )
+            transform = self._as_they_are if encoded or not self._transform else self._transform
+            if discovery.is_path(rows):
+                yield from transform.encode_chunks(rows)
+            else:
+                yield transform.encode(rows)
 
     def _preprocessed(self, folder: str | os.PathLike[str]) -> Iterator[Batch]:
         if self._transform is None:
@@ -70,8 +59,8 @@ class Encoder:
             yield from loader.batches()
 
     @functools.cached_property
-    def _id_parser(self) -> Parser:
-        return Parser(_schema_of_ids(self._contents))
+    def _as_they_are(self) -> Transform:
+        return Transform.of_schema(_schema_of_ids(self._contents))
 
 
 def _schema_of_ids(contents: Contents) -> Schema:

@@ -15,7 +15,7 @@ from etils import epath
 
 from recjax.data import Transform, manifest
 from recjax.embeddings.specs import Combiner
-from recjax.errors import InputError, suggest
+from recjax.errors import InputError
 from recjax.paths import absolute, is_bucket
 from recjax.serving import records
 
@@ -140,17 +140,6 @@ class Export:
         """The store's number of each table's first row, and then the number of all rows."""
         sizes = (table.num_rows for table in self.contents.tables)
         return np.array(list(itertools.accumulate(sizes, initial=0)), np.int64)
-
-    def read_table(self, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """Returns a whole table: its `int64[rows]` keys and `float32[rows, dim]` vectors."""
-        tables = {table.name: table for table in self.contents.tables}
-        if name not in tables:
-            raise InputError(f"There is no table {name!r}. {suggest(name, tables)}")
-        keys = self.array(f"{tables[name].folder}/keys.npy")
-        stored = np.empty(len(keys), records.record_type(self.contents.dtype, tables[name].dim))
-        for field in stored.dtype.names or ():
-            stored[field] = self.array(f"{tables[name].folder}/{field}.npy")
-        return keys, records.decode(stored)
 
     def load_transform(self) -> Transform | None:
         """Returns the encoder of raw rows, if the model was exported with one."""

@@ -64,7 +64,7 @@ class Predictor:
         """Returns `float32[rows]` probabilities, in order. No label is needed.
 
         Args:
-            rows: A dict, a list of dicts, a dict of columns, a Polars, pandas or Arrow table, or a
+            rows: A dict, a list of dicts, a dict of lists, a Polars, pandas or Arrow table, or a
                 file, folder or glob; or a `Batch`, whose padding is left out; or the output of
                 `preprocess`, whose held-out rows are taken.
             encoded: The columns hold dense values and ids that are encoded already. They always do
@@ -102,11 +102,6 @@ class Predictor:
             version = self._load(model, store)
             version.compile(sizes)
             self._version, self._store = version, store
-
-    @property
-    def export(self) -> Export:
-        """The export that new requests are answered from."""
-        return self._current().export
 
     @property
     def stats(self) -> CacheStats:

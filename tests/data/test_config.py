@@ -41,6 +41,7 @@ def test_features_need_no_data():
         ({"categorical": [{"count": 1, "encoding": "raw", "frequency_threshold": 2}]}, "not go"),
         ({"categorical": [{"count": 1, "boundaries": [2, 1]}]}, "must rise"),
         ({"categorical": [{"count": 1, "boundaries": [1], "bag_size": 2}]}, "with bag_size"),
+        ({"categorical": [{"count": 1, "separator": "|"}]}, "give its bag_size"),
         (ONE | {"dense": [{"columns": ["A"]}]}, "'a' twice"),
         (ONE | {"label": "a"}, "'a' twice"),
         (ONE | {"crosses": [{"columns": ["a", "aa"]}]}, "Did you mean 'a'"),

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from recjax.data import Dataset, Feature, Loader
 from recjax.data.block import Layout
 from recjax.embeddings.bags import NO_ID
+from recjax.errors import InputError
 from tests.data.samples import assert_same, join
 
 FEATURES = [Feature("row", 2**30), Feature("key", None), Feature("bag", 2, 3, weighted=True)]
@@ -92,6 +93,11 @@ def test_buffers_are_private():
         assert array.flags.c_contiguous
         array[...] = 0
     assert_same(loader.batch(0), Loader(numbered(10), 10).batch(0))
+
+
+def test_absent_evaluation_rows_are_named():
+    with pytest.raises(InputError, match="if rows were held out"):
+        Loader(None, 4)
 
 
 def test_reader_errors_surface():

@@ -51,6 +51,8 @@ def test_tables_parquet_folders_and_globs(tmp_path, load, clean):
         load(tmp_path / "spark")
     with pytest.raises(InputError, match="no file or folder"):
         load(tmp_path / "absent*")
+    with pytest.raises(InputError, match="path on this machine"):
+        load(f"file://{tmp_path}/spark")
 
 
 @pytest.mark.parametrize("order", "CF")

@@ -4,6 +4,7 @@ import gzip
 import pytest
 
 from recjax.data import Categorical, DataConfig, Dense, Transform, prepare
+from recjax.data.hashing import MISSING_KEY
 from recjax.data.parser import Parser
 from recjax.data.sources import discovery
 from recjax.data.sources.chunk import Request
@@ -123,6 +124,10 @@ def test_an_empty_row_is_scored(tmp_path):
     transform = Transform.stated(DataConfig(categorical=(Categorical(("a", "b")),)), raw_keys=True)
     [batch] = transform.encode_chunks(save(tmp_path, "a,b\n1,2\n,\n\n3,4\n"))
     assert len(batch.labels) == 3
+    config = DataConfig(columns=("label", "a", "b"), categorical=(Categorical(("a", "b")),))
+    transform = Transform.stated(config, raw_keys=True)
+    [batch] = transform.encode_chunks(save(tmp_path, "\ufeff\n,\n1,2\n"))
+    assert batch.ids["a"].tolist() == [MISSING_KEY, 1]
 
 
 def test_decimal_marks(tmp_path):

@@ -88,6 +88,7 @@ def test_moved_folder_and_damage(fitted, tmp_path):
 @pytest.mark.parametrize("kind", ["text", "integer"])
 def test_spellings_of_an_integer_agree(kind):
     assert keys([7, "7", 7.0, "7.0", " 7 ", np.int32(7), b"7"], kind) == [7] * 7
+    assert keys(np.array(7), kind) == [7]
     for array in (pa.array([7.0]), pa.array([7], pa.uint8()), pa.array([decimal.Decimal("7.00")])):
         assert keys(array, kind) == [7]
     assert keys([True, "True", "FALSE"], kind) == [1, 1, 0] == keys(pa.array([True, True, False]))
@@ -110,7 +111,7 @@ def test_texts_stay_distinct_and_missing_is_one_value():
         7,
         *keys(["a"]),
     ]
-    missing = keys(["", None, float("nan"), "?", -1, "-1.0"], missing=("?", "-1"))
+    missing = keys(["", None, float("nan"), pd.NA, "?", -1, "-1.0"], missing=("?", "-1"))
     assert set(missing) == {hashing.MISSING_KEY}
 
 
@@ -203,6 +204,12 @@ def test_weighted_bags_from_lists_and_from_text():
         ([{"a": 1, "b": 1}, {"a": 1}], "row 2 has no 'b'"),
         ({"a": [1], "b": [1, 2]}, "different lengths"),
         ({"a": {"x": 1}, "b": 1}, "Column 'a'"),
+        (pl.DataFrame({"a": [1, 2], "b": [1, 2]}).to_dict(), "'a' holds a Series"),
+        ({"a": pa.array([1, 2]), "b": pa.array([1, 2])}, "'a' holds a Int64Array"),
+        ({"a": range(3), "b": 1}, "'a' holds a range"),
+        ([{"a": [[1]], "b": 1}], "'a' holds a list"),
+        (pd.DataFrame({"a": pd.Categorical([1, "x"]), "b": 1}), "not numbers, text or lists"),
+        ({"a": "\ud800", "b": 1}, "not numbers, text or lists"),
         (np.zeros((2, 2)), "Cannot read rows"),
     ],
 )

@@ -20,7 +20,7 @@ STORED = pathlib.Path(__file__).parent / "export_v1"
 
 def test_it_gives_the_scores_that_its_trainer_gave():
     predictor = recjax.Predictor(STORED / "model")
-    assert predictor.export.contents.program.jax_version == "0.10.2"
+    assert Export.open(STORED / "model").contents.program.jax_version == "0.10.2"
     expected = pl.read_csv(STORED / "rows.csv")["probability"].to_numpy()
     assert_close(predictor.predict(STORED / "rows.csv"), expected)
     assert predictor.stats.unknown

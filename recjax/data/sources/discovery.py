@@ -93,8 +93,6 @@ def _is_files(source: Any) -> bool:
 
 def _list(name: str) -> list[epath.Path]:
     """Returns the data files at `name`, with day_2 before day_10."""
-    if is_bucket(name) and not name.startswith(("gs://", "s3://", "az://")):
-        raise InputError(f"Cannot read from {name}. Download it, or copy it to gs://.")
     path = absolute(name)
     if name and path.exists():
         files = _in_folder(path) if path.is_dir() else [path]

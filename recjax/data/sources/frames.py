@@ -2,7 +2,7 @@
 
 import functools
 import numbers
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -18,19 +18,13 @@ _LISTS = (list, tuple, np.ndarray)
 
 
 def read(rows: Any, request: Request) -> Chunk:
-    """Returns a table, a list of dicts, a dict of columns or one row's dict as a chunk."""
-    if isinstance(rows, pa.Table | pa.RecordBatch):
-        found = request.match(rows.column_names, _WHERE)
-        columns = {name: rows.column(i) for name, i in found.items()}
-    elif isinstance(rows, pl.DataFrame):
-        found = request.match(rows.columns, _WHERE)
-        columns = {name: rows.to_series(i).to_arrow() for name, i in found.items()}
-    elif hasattr(rows, "iloc") and hasattr(rows, "columns"):  # pandas, which is no dependency.
-        found = request.match(list(rows.columns), _WHERE)
-        columns = {name: _from_pandas(rows.iloc[:, i], name, request) for name, i in found.items()}
-    else:
-        return Chunk(_from_lists(_lists(rows, request), request), by_row(_WHERE, 0))
-    return Chunk({name: normalize(a, name) for name, a in columns.items()}, by_row(_WHERE, 0))
+    """Returns a table, a list of dicts, a dict of lists or one row's dict as a chunk."""
+    try:
+        return Chunk(_columns(rows, request), by_row(_WHERE, 0))
+    except (pa.ArrowException, UnicodeError) as error:
+        raise InputError(
+            f"{_WHERE} has a column that is not numbers, text or lists of them: {error}"
+        ) from error
 
 
 def pieces(table: pa.Table, request: Request) -> list[Piece]:
@@ -42,6 +36,21 @@ def pieces(table: pa.Table, request: Request) -> list[Piece]:
     ]
 
 
+def _columns(rows: Any, request: Request) -> dict[str, pa.Array]:
+    if isinstance(rows, pa.Table | pa.RecordBatch):
+        found = request.match(rows.column_names, _WHERE)
+        columns = {name: rows.column(i) for name, i in found.items()}
+    elif isinstance(rows, pl.DataFrame):
+        found = request.match(rows.columns, _WHERE)
+        columns = {name: rows.to_series(i).to_arrow() for name, i in found.items()}
+    elif hasattr(rows, "iloc") and hasattr(rows, "columns"):  # pandas, which is no dependency.
+        found = request.match(list(rows.columns), _WHERE)
+        columns = {name: _from_pandas(rows.iloc[:, i], name, request) for name, i in found.items()}
+    else:
+        return _from_lists(_lists(rows, request), request)
+    return {name: normalize(array, name) for name, array in columns.items()}
+
+
 def _from_lists(lists: Mapping[str, Sequence[Any]], request: Request) -> dict[str, pa.Array]:
     """Converts columns of Python values. No id passes through a float that it was not."""
     columns = {}
@@ -49,9 +58,7 @@ def _from_lists(lists: Mapping[str, Sequence[Any]], request: Request) -> dict[st
     for name, values in lists.items():
         kind = _arrow_type(frozenset(map(type, values)))
         if kind == "list":
-            bags = [v if isinstance(v, _LISTS) else [] if _is_missing(v) else [v] for v in values]
-            items = _from_lists({name: [item for bag in bags for item in bag]}, request)[name]
-            columns[name] = pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, bags)]), items)
+            columns[name] = _bags(values, name, request)
         elif kind == "mixed":
             columns[name] = _texts(values, name, request)
         else:
@@ -68,6 +75,16 @@ def _from_lists(lists: Mapping[str, Sequence[Any]], request: Request) -> dict[st
     return columns
 
 
+def _bags(values: Sequence[Any], name: str, request: Request) -> pa.Array:
+    bags = [v if _is_list(v) else [] if _is_missing(v) else [v] for v in values]
+    items = [item for bag in bags for item in bag]
+    if _arrow_type(frozenset(map(type, items))) == "list":
+        array = _texts(items, name, request)
+    else:
+        array = _from_lists({name: items}, request)[name]
+    return pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, bags)]), array)
+
+
 def _read_part(table: pa.Table, start: int, request: Request) -> Iterator[Chunk]:
     yield Chunk(read(table, request).columns, by_row(_WHERE, start))
 
@@ -80,7 +97,7 @@ def _from_pandas(series: Any, name: str, request: Request) -> pa.Array:
 
 def _lists(rows: Any, request: Request) -> dict[str, Sequence[Any]]:
     if isinstance(rows, Mapping):
-        if not all(isinstance(value, _LISTS) for value in rows.values()):
+        if not all(map(_is_list, rows.values())):
             return _lists([rows], request)
         values = list(rows.values())
         lists = {name: values[i] for name, i in request.match(list(rows), _WHERE).items()}
@@ -121,8 +138,19 @@ def _arrow_type(kinds: frozenset[type]) -> str:
     return "float32" if kinds == {np.float32} else "mixed"
 
 
+def _is_container(value: object) -> bool:
+    is_sized = isinstance(value, Sized) and not isinstance(value, str | bytes)
+    return is_sized and getattr(value, "ndim", 1) > 0
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, _LISTS) and getattr(value, "ndim", 1) > 0
+
+
 def _is_missing(value: object) -> bool:
-    return value is None or value != value
+    if value is None or type(value).__name__ == "NAType":  # pandas' NA is neither equal nor not.
+        return True
+    return not _is_container(value) and value != value
 
 
 def _texts(values: Sequence[Any], name: str, request: Request) -> pa.Array:
@@ -130,9 +158,10 @@ def _texts(values: Sequence[Any], name: str, request: Request) -> pa.Array:
     is_hex = any(c.column == name and c.type == "hex" for c in request.schema.sparse)
 
     def spell(value: object) -> str | None:
-        if isinstance(value, Mapping | Set):
+        if _is_container(value):
             raise InputError(
-                f"Column {name!r} holds a {type(value).__name__}. Give numbers, texts or lists."
+                f"Column {name!r} holds a {type(value).__name__} in place of a number or a text. "
+                "Give a column or a bag as a flat list or NumPy array, and a table as it is."
             )
         if _is_missing(value):
             return None

@@ -93,15 +93,18 @@ def pieces(path: epath.Path, request: Request, *, zipped: bool) -> list[Piece]:
 
 def _inspect(file: _File, request: Request) -> _File | None:
     schema, start, number = request.schema, 0, 0
+    first_row = 0  # Without a header, even a line of empty fields may be one.
     with file.open() as stream:
         while data := stream.readline(MAX_LINE_BYTES + 1):
             file.check_lengths(data, start)
             end, number = start + len(data), number + 1
             if number == 1 and data.startswith(codecs.BOM_UTF8):
-                start, data = 3, data[3:]
+                start, first_row, data = 3, 3, data[3:]
             line = file.decode(data, start).rstrip("\r\n")
             if number > schema.skip_lines and line.strip(" \t,;"):
                 break
+            if number <= schema.skip_lines:
+                first_row = end
             start = end
         else:
             return None
@@ -119,7 +122,7 @@ def _inspect(file: _File, request: Request) -> _File | None:
     delimiter = max(splits, key=lambda d: (named[d], len(splits[d]) == size, len(splits[d])))
     names = splits[delimiter]
     if 2 * named[delimiter] > len(wanted) or (named[delimiter] and not schema.columns):
-        start = end
+        first_row = end
     elif title_lines := _lines_to_header(following, wanted):
         raise InputError(
             f"{where} is not the header, which seems to be line {number + title_lines}. Pass over "
@@ -139,7 +142,8 @@ def _inspect(file: _File, request: Request) -> _File | None:
             "fields of a file without a header in data.columns, pass over a title with "
             "data.skip_lines, or set data.delimiter."
         )
-    return _File(file.path, file.zipped, start, delimiter, len(names), request.match(names, where))
+    positions = request.match(names, where)
+    return _File(file.path, file.zipped, first_row, delimiter, len(names), positions)
 
 
 def _lines_to_header(lines: list[bytes], wanted: set[str]) -> int:
