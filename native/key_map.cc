@@ -21,6 +21,7 @@ constexpr int64_t kMinSlots = 64;
 constexpr int64_t kMaxSlots = INT32_MAX;
 constexpr int64_t kBlock = 64;  // Keys whose cache misses overlap.
 constexpr int kWindow = 4;      // Cells that a guess looks at.
+constexpr int kReach = 12;      // Cells that are fetched for a probe, once the guess has failed.
 constexpr int64_t kStretch = 1 << 17;  // Cells that growing moves at a time.
 
 struct Free {
@@ -56,8 +57,8 @@ class KeyMap {
   int64_t bytes() const { return 8 * (num_slots_ + num_cells_ + CountWords(num_slots_)); }
 
   void Find(const int64_t* keys, int64_t count, int32_t* slots) const {
-    ForEachKey(keys, count, [&](int64_t i, uint32_t hash, int32_t guess) {
-      slots[i] = Holds(guess, keys[i]) ? guess : cells_[Probe(keys[i], hash)].slot();
+    ForEachMiss(keys, count, slots, [&](int64_t i, uint32_t hash) {
+      slots[i] = cells_[Probe(keys[i], hash)].slot();
     });
   }
 
@@ -66,9 +67,7 @@ class KeyMap {
   int64_t Insert(const int64_t* keys, int64_t count, int32_t* slots, int64_t* new_positions) {
     int64_t num_new = 0;
     try {
-      ForEachKey(keys, count, [&](int64_t i, uint32_t hash, int32_t guess) {
-        slots[i] = guess;
-        if (Holds(guess, keys[i])) return;
+      ForEachMiss(keys, count, slots, [&](int64_t i, uint32_t hash) {
         int64_t cell = Probe(keys[i], hash);
         if (cells_[cell].empty()) {
           if (size_ == num_slots_) {
@@ -89,7 +88,7 @@ class KeyMap {
   }
 
   void Erase(const int64_t* keys, int64_t count, int32_t* slots) {
-    ForEachKey(keys, count, [&](int64_t i, uint32_t hash, int32_t) {
+    ForEachKey(keys, count, [&](int64_t i, uint32_t hash) {
       const int64_t cell = Probe(keys[i], hash);
       slots[i] = cells_[cell].slot();
       if (slots[i] >= 0) Vacate(cell);
@@ -115,7 +114,7 @@ class KeyMap {
   // slot is already taken, or -1.
   int64_t Load(const int64_t* keys, const int32_t* slots, int64_t count) {
     int64_t clash = -1;
-    ForEachKey(keys, count, [&](int64_t i, uint32_t hash, int32_t) {
+    ForEachKey(keys, count, [&](int64_t i, uint32_t hash) {
       const int64_t cell = Probe(keys[i], hash);
       if (!cells_[cell].empty() || InUse(slots[i])) {
         clash = i;
@@ -138,33 +137,57 @@ class KeyMap {
   int64_t Home(uint32_t hash) const { return hash * static_cast<uint64_t>(num_cells_) >> 32; }
   int64_t Next(int64_t cell) const { return cell + 1 == num_cells_ ? 0 : cell + 1; }
 
-  // Calls `visit(position, hash, guess)` in order, with what it will read already on its way from
-  // memory. The guess, made without a branch, is the key's likely slot, or else slot 0.
-  template <typename Visit>
-  void ForEachKey(const int64_t* keys, int64_t count, Visit visit) const {
-    uint32_t hashes[kBlock], guesses[kBlock];
-    for (int64_t start = 0; start < count; start += kBlock) {
-      const int64_t size = std::min(kBlock, count - start);
-      for (int64_t i = 0; i < size; ++i) hashes[i] = Hash(keys[start + i]);
-      for (int64_t i = 0; i < size; ++i) {
-        __builtin_prefetch(&cells_[Home(hashes[i])]);
-        __builtin_prefetch(&cells_[Home(hashes[i]) + kWindow - 1]);
+  // Hashes a block of keys, and starts to fetch what a probe will read. Each guess, made without a
+  // branch, is the key's likely slot, or else slot 0.
+  void Guess(const int64_t* keys, int64_t size, uint32_t* hashes, int32_t* guesses) const {
+    for (int64_t i = 0; i < size; ++i) hashes[i] = Hash(keys[i]);
+    for (int64_t i = 0; i < size; ++i) {
+      __builtin_prefetch(&cells_[Home(hashes[i])]);
+      __builtin_prefetch(&cells_[Home(hashes[i]) + kWindow - 1]);
+    }
+    for (int64_t i = 0; i < size; ++i) {
+      const Cell* window = &cells_[Home(hashes[i])];
+      uint32_t found = 1;
+      for (int k = 0; k < kWindow; ++k) {
+        found = std::max(found, window[k].slot_plus_one * (window[k].hash == hashes[i]));
       }
-      for (int64_t i = 0; i < size; ++i) {
-        const Cell* window = &cells_[Home(hashes[i])];
-        uint32_t found = 1;
-        for (int k = 0; k < kWindow; ++k) {
-          found = std::max(found, window[k].slot_plus_one * (window[k].hash == hashes[i]));
-        }
-        guesses[i] = found - 1;
-        __builtin_prefetch(&keys_[guesses[i]]);
-      }
-      for (int64_t i = 0; i < size; ++i) visit(start + i, hashes[i], guesses[i]);
+      guesses[i] = found - 1;
+      __builtin_prefetch(&keys_[found - 1]);
     }
   }
 
-  bool Holds(int32_t slot, int64_t key) const {
-    return keys_[slot] == key && (slot > 0 || InUse(0));  // Any other guess came from a live cell.
+  // Calls `visit(position, hash)` for each key, in order.
+  template <typename Visit>
+  void ForEachKey(const int64_t* keys, int64_t count, Visit visit) const {
+    uint32_t hashes[kBlock];
+    int32_t guesses[kBlock];
+    for (int64_t start = 0; start < count; start += kBlock) {
+      const int64_t size = std::min(kBlock, count - start);
+      Guess(keys + start, size, hashes, guesses);
+      for (int64_t i = 0; i < size; ++i) visit(start + i, hashes[i]);
+    }
+  }
+
+  // Writes the slots that are guessed right, and visits only the other keys, which come too
+  // irregularly to branch on. `visit` may add keys, but not erase any.
+  template <typename Visit>
+  void ForEachMiss(const int64_t* keys, int64_t count, int32_t* slots, Visit visit) const {
+    uint32_t hashes[kBlock], misses[kBlock];
+    for (int64_t start = 0; start < count; start += kBlock) {
+      const int64_t size = std::min(kBlock, count - start);
+      Guess(keys + start, size, hashes, slots + start);
+      const bool has_zero = InUse(0);  // Any other guess came from a live cell.
+      int64_t num_misses = 0;
+      for (int64_t i = 0; i < size; ++i) {
+        const int32_t guess = slots[start + i];
+        misses[num_misses] = i;
+        num_misses += !((keys_[guess] == keys[start + i]) & (has_zero | (guess > 0)));
+      }
+      for (int64_t m = 0; m < num_misses; ++m) {
+        __builtin_prefetch(&cells_[Home(hashes[misses[m]]) + kReach - 1]);
+      }
+      for (int64_t m = 0; m < num_misses; ++m) visit(start + misses[m], hashes[misses[m]]);
+    }
   }
 
   // Returns the key's cell, or the empty one where it belongs.
@@ -207,7 +230,7 @@ class KeyMap {
   // new one. What it has read is given back as it goes: growing takes no more memory than its result.
   void Grow(int64_t num_slots) {
     const int64_t num_cells = num_slots * 10 / 7;
-    auto cells = Zeros<Cell>(num_cells + kWindow);
+    auto cells = Zeros<Cell>(num_cells + kReach);
     auto keys = Zeros<int64_t>(num_slots);
     auto in_use = Zeros<uint64_t>(CountWords(num_slots));
     std::copy_n(keys_.get(), num_slots_, keys.get());

@@ -20,8 +20,7 @@ class KeyMap:
     """A growing map from int64 keys, none of them reserved, to int32 slots.
 
     A new key takes the lowest free slot and keeps it until it is erased. So slots stay below the
-    largest size that the map has had, and they depend on its contents alone: a loaded dump goes on
-    as the original would. At its largest size, a map takes 20 to 30 bytes a key; it never shrinks.
+    largest size that the map has had. At that size it takes 20 to 30 bytes a key; it never shrinks.
 
     Methods take arrays of any shape, go through them in row-major order, and release the GIL.
     Calls from several threads take turns.
@@ -44,9 +43,6 @@ class KeyMap:
 
     def __len__(self) -> int:
         return self._call(self._library.recjax_key_map_size)
-
-    def __reduce__(self) -> tuple[Callable[..., "KeyMap"], tuple[np.ndarray, np.ndarray]]:
-        return KeyMap.load, self.dump()
 
     @property
     def nbytes(self) -> int:
@@ -103,21 +99,6 @@ class KeyMap:
             keys, slots = np.empty(size, np.int64), np.empty(size, np.int32)
             self._library.recjax_key_map_dump(self._handle, keys.ctypes.data, slots.ctypes.data)
         return keys, slots
-
-    @classmethod
-    def load(cls, keys: ArrayLike, slots: ArrayLike) -> "KeyMap":
-        """Returns a map with these distinct keys in these distinct slots, in any order."""
-        keys, slots = _as_keys(keys), _as_slots(slots)
-        if keys.shape != slots.shape:
-            raise InputError(f"Each key needs one slot; got shapes {keys.shape} and {slots.shape}.")
-        loaded = cls(num_slots=int(slots.max(initial=-1)) + 1)
-        clash = loaded._call(loaded._library.recjax_key_map_load, keys, slots, keys.size)
-        if clash >= 0:
-            raise InputError(
-                f"Key {keys.flat[clash]} or its slot {slots.flat[clash]} occurs twice, so this is "
-                "not the dump of one key map."
-            )
-        return loaded
 
     def _call(self, function: Callable[..., int], *arguments: np.ndarray | int) -> int:
         plain = [item.ctypes.data if isinstance(item, np.ndarray) else item for item in arguments]

@@ -1,7 +1,5 @@
 import concurrent.futures
-import copy
 import itertools
-import pickle
 import subprocess
 import sys
 
@@ -55,11 +53,6 @@ class AgainstDict(stateful.RuleBasedStateMachine):
     @stateful.rule(stride=st.integers(1, 5))
     def erase_some_that_are_there(self, stride):
         self.erase(list(self.expected)[::stride])
-
-    @stateful.rule()
-    def dump_and_load(self):
-        keys, slots = self.map.dump()
-        self.map = KeyMap.load(keys[::-1], slots[::-1])
 
     @stateful.invariant()
     def holds_the_same_pairs(self):
@@ -116,33 +109,15 @@ def test_keys_are_never_rounded_or_wrapped(keys):
 
 
 @pytest.mark.parametrize(
-    ("keys", "slots", "message"),
-    [
-        ([1, 1], [0, 1], "twice"),
-        ([1, 2], [3, 3], "twice"),
-        ([1, 2], [0], "one slot"),
-        ([1], [-1], "got -1"),
-        ([1], [2**32], "got 4294967296"),
-    ],
+    ("slot", "message"),
+    [(1, "Slot 1 "), (10**6, "Slot 1000000 "), (-1, "got -1"), (2**32, "got 4294967296")],
 )
-def test_a_damaged_dump_is_refused(keys, slots, message):
+def test_a_free_slot_has_no_key(slot, message):
+    key_map = KeyMap()
+    key_map.insert([10, 20, 30])
+    key_map.erase([20])
     with pytest.raises(InputError, match=message):
-        KeyMap.load(keys, slots)
-
-
-@pytest.mark.parametrize("slot", [1, 10**6])
-def test_a_free_slot_has_no_key(slot):
-    with pytest.raises(InputError, match=f"Slot {slot} "):
-        KeyMap.load([10, 30], [0, 2]).keys_at([2, slot])
-
-
-@pytest.mark.parametrize(
-    "clone", [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
-)
-def test_copies_are_independent(clone):
-    original = KeyMap.load([10, 30], [0, 2])
-    assert clone(original).insert([30, 20])[0].tolist() == [2, 1]
-    assert len(original) == 2
+        key_map.keys_at([2, slot])
 
 
 def test_threads_take_turns():
