@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, Self, TypeVar
@@ -167,7 +168,9 @@ class Pipeline(Generic[Result]):
         # The caller may fill the same arrays again, and a transfer need not copy them.
         batch = jax.tree.map(np.array, batch)
         hashed = {f.ids_key for f in self._embed.features if f.table.kind == "hash"}
-        ids = {k: jax.tree.map(_as_keys, v) if k in hashed else v for k, v in batch.ids.items()}
+        ids = dict(batch.ids)
+        for name in hashed & ids.keys():
+            ids[name] = jax.tree.map(functools.partial(_as_keys, name), ids[name])
         self._embed.check_ids(ids)
         num_devices = len(self._embed.mesh.local_devices)
         for leaf in jax.tree.leaves(batch):
@@ -187,11 +190,17 @@ def _has_ended(queue: collections.deque[Future[_Read | None]]) -> bool:
     return queue[0].done() and not queue[0].exception() and queue[0].result() is None
 
 
-def _as_keys(array: np.ndarray) -> np.ndarray:
-    """Gives strings the keys that a column of text in a file gets."""
+def _as_keys(name: str, array: np.ndarray) -> np.ndarray:
+    """Gives strings the keys that a column of text in a file gets. `None` and NaN are empty."""
     if array.dtype.kind not in "OTU":
         return array
-    texts = pa.array(array.ravel().tolist(), pa.large_string())
+    try:
+        texts = pa.array(array.ravel().tolist(), pa.large_string(), from_pandas=True)
+    except pa.ArrowException as error:
+        raise InputError(
+            f"The ids of {name!r} are objects, and not all are strings ({error}). Give an array of "
+            "integers, or one of strings."
+        ) from error
     return values.keys(texts, "text", ()).values.reshape(array.shape)
 
 

@@ -124,6 +124,12 @@ def test_strings_get_the_keys_that_they_have_in_a_file(tmp_path):
         assert Lookups().see(np.array(["café", "7", "a b"], dtype)) == sorted(batch.ids["f"])
 
 
+def test_missing_strings_are_empty_and_other_objects_are_refused():
+    assert Lookups().see(np.array([None, np.nan, "a"], object)) == Lookups().see(["", "a"])
+    with pytest.raises(recjax.InputError, match="ids of 'f' are objects"):
+        Lookups().see(np.array([1, "a"], object))
+
+
 def test_outgrowing_the_device_names_the_cures_and_leaves_nothing_half_made_in_use():
     table = Lookups(hbm_bytes=2**14)
     with pytest.raises(recjax.InputError, match=r"'t' .* outgrown 64 slots\. Bound them"):
