@@ -64,7 +64,8 @@ class Lease:
 
     def _keep(self) -> None:
         while not self._done.wait(_BEAT_S):
-            with contextlib.suppress(InputError, OSError):  # The next save reports either.
+            # A bucket's client has errors of its own. The next save reports any that last.
+            with contextlib.suppress(Exception):
                 self.check()
                 self._write()
 

@@ -1,6 +1,5 @@
 """What a run tells about itself as it goes, and the files that record it."""
 
-import contextlib
 import json
 import time
 from collections.abc import Iterable, Mapping
@@ -46,7 +45,7 @@ class Observer:
         """The held-out rows have been scored; `on_eval` follows."""
 
     def on_eval(self, step: int, metrics: Metrics) -> None:
-        """The held-out rows have been scored."""
+        """An evaluation is done. A resumed run may repeat that of the step it starts from."""
 
     def should_stop(self) -> bool:
         """Asked after each evaluation. If true, the run is saved and ends there."""
@@ -73,12 +72,8 @@ class MetricsFiles(Observer):
         self._events: tensorboardX.SummaryWriter | None = None
 
     def on_start(self, state: TrainState, data: PreparedData, step: int, last_step: int) -> None:
-        text = self._path.read_bytes().decode(errors="replace") if self._path.exists() else ""
-        self._lines: dict[tuple[int, str], str] = {}
-        for line in text.splitlines():
-            with contextlib.suppress(ValueError, KeyError, TypeError):  # A crash tore it.
-                if (values := json.loads(line))["step"] <= step:
-                    self._lines[values["step"], values["split"]] = f"{line}\n"
+        earlier = self._workdir.read_metrics(step)
+        self._lines = {key: json.dumps(values) + "\n" for key, values in earlier.items()}
         self._rewrite()
         self._events = tensorboardX.SummaryWriter(
             str(self._workdir.tensorboard), purge_step=step + 1, filename_suffix=f".{step}"

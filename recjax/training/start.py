@@ -1,6 +1,7 @@
 """Where a run begins: at its latest checkpoint, at another run's weights, or from nothing."""
 
 from recjax.data import PreparedData
+from recjax.errors import InputError
 from recjax.training.checkpoints import changes, restoring
 from recjax.training.checkpoints.description import Progress
 from recjax.training.checkpoints.warm_start import WarmStart, warm_start
@@ -13,8 +14,10 @@ from recjax.training.workdir import Workdir
 def check_start(folder: Workdir, config: RunConfig) -> None:
     """Raises what can be known without the data, which may take hours to prepare."""
     if folder.steps():
-        path = folder.checkpoint()
-        changes.check_config(path, restoring.describe(path), config)
+        saved = restoring.describe(path := folder.checkpoint())
+        if str(saved.step) != path.name:
+            raise InputError(f"{path} holds step {saved.step}. Name it so, or move it away.")
+        changes.check_config(path, saved, config)
     elif config.checkpoint.warm_start:
         Workdir(config.checkpoint.warm_start).checkpoint(config.checkpoint.warm_start_step)
 

@@ -63,6 +63,8 @@ class EmbeddingsConfig:
     tables: Mapping[str, TableConfig] = dataclasses.field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
+        if "://" in (self.offload_dir or ""):
+            raise InputError("embeddings.offload_dir must be a folder on a local disk.")
         if self.offload_dir is not None and self.cache_fraction == 1:
             raise InputError("embeddings.offload_dir needs an embeddings.cache_fraction below 1.")
 

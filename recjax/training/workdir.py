@@ -1,14 +1,17 @@
 """The work folder of a run: where its files are, and opening a trained one."""
 
+import contextlib
 import dataclasses
 import json
 import os
+import tempfile
 from typing import Any, Literal
 
 from etils import epath
 
 from recjax.data import Transform
 from recjax.errors import InputError
+from recjax.paths import absolute
 from recjax.sharding.config import ShardingConfig
 from recjax.training.checkpoints import folder, restoring
 from recjax.training.checkpoints.description import Description, Progress, describe_devices
@@ -17,6 +20,7 @@ from recjax.training.config_file import config_to_dict
 from recjax.training.files import replace_text
 from recjax.training.hosts import check_agreement, is_first_host
 from recjax.training.lease import Lease
+from recjax.training.metrics import Metrics
 from recjax.training.state import Blueprint, TrainState
 
 Step = int | Literal["best"] | None
@@ -36,7 +40,7 @@ class Workdir:
     """The paths in a work folder."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = epath.Path(path).resolve()
+        self.path = absolute(path)
         self.checkpoints = self.path / "checkpoints"
         self.data_cache = self.path / "data"
         self.transform = self.path / "transform"
@@ -51,7 +55,10 @@ class Workdir:
     def checkpoint(self, step: Step = None) -> epath.Path:
         """Returns the folder of a checkpoint, or raises `InputError`."""
         if not (steps := self.steps()):
-            raise InputError(f"{self.path} holds no checkpoint. Give the folder of a trained run.")
+            raise InputError(
+                f"{self.path} holds no checkpoint. Give the work folder of a trained run, which "
+                "has checkpoints/ in it."
+            )
         if step == "best":
             step = self._best_step()
         if step is not None and step not in steps:
@@ -70,6 +77,15 @@ class Workdir:
             )
         return transform
 
+    def read_metrics(self, last_step: int) -> dict[tuple[int, str], dict[str, Any]]:
+        """Returns the lines of `metrics.jsonl` up to `last_step`, by step and split."""
+        lines = {}
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # A crash tore it.
+                if (values := json.loads(line))["step"] <= last_step:
+                    lines[values["step"], values["split"]] = values
+        return lines
+
     def write_json(self, name: str, value: Any) -> None:
         if is_first_host():
             replace_text(self.path / name, json.dumps(value, indent=2, allow_nan=False) + "\n")
@@ -80,30 +96,31 @@ class Workdir:
             return
         folder.remove_partial(self.checkpoints)
         self.write_json("config.json", config_to_dict(blueprint.config))
-        if self.transform.exists() and not self.steps() and not self._holds(transform):
-            self.transform.rmtree()  # Of a run that ended before its first checkpoint.
-        if transform is not None:
-            transform.save(self.transform)
+        if transform is None:
+            return
+        if not self.steps() and not self._holds(transform):
+            # That of a run that ended before its first checkpoint. Other files may be the user's.
+            (self.transform / "transform.json").unlink(missing_ok=True)
+        transform.save(self.transform)
 
-    def _holds(self, transform: Transform | None) -> bool:
+    def _holds(self, transform: Transform) -> bool:
         try:
-            return (
-                transform is None
-                or Transform.load(self.transform).fingerprint == transform.fingerprint
-            )
+            return Transform.load(self.transform).fingerprint == transform.fingerprint
         except InputError:
             return False
 
     def _best_step(self) -> int:
-        # A run's last evaluation comes after its last checkpoint.
-        if self.result.exists():
-            step = json.loads(self.result.read_text()).get("best_step")
-        else:
-            best = restoring.describe(self.checkpoint()).progress.best
-            step = best.step if best else None
-        if step is None:
+        with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+            return int(json.loads(self.result.read_text())["best_step"])
+        saved = restoring.describe(self.checkpoint())
+        best = saved.progress.best
+        # A step is evaluated after it is saved.
+        if best and (line := self.read_metrics(saved.step).get((saved.step, "eval"))):
+            figures = (line[field.name] for field in dataclasses.fields(Metrics))
+            best = best.after(saved.step, Metrics(*figures))
+        if best is None or best.step is None:
             raise InputError(f"{self.path} has no best checkpoint. Set checkpoint.best_metric.")
-        return step
+        return best.step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,21 +142,23 @@ def load_run(workdir: str | os.PathLike[str], *, step: Step = None) -> TrainedRu
     path = source.checkpoint(step)
     check_agreement(checkpoint=path.name)
     saved = restoring.describe(path)
-    blueprint, transform = _for_these_devices(saved), source.transform_of(saved)
+    blueprint, transform = _for_this_machine(saved), source.transform_of(saved)
     return TrainedRun(blueprint, restoring.restore(path, blueprint), transform)
 
 
-def _for_these_devices(saved: Description) -> Blueprint:
-    """Drops the settings that were chosen for other hardware than this."""
+def _for_this_machine(saved: Description) -> Blueprint:
+    """Replaces the settings that were chosen for other hardware, which no caller can override."""
     blueprint = saved.blueprint
-    if saved.devices == describe_devices():
-        return blueprint
-    config = blueprint.config
-    if config.embeddings.kernel != "xla":
-        embeddings = dataclasses.replace(config.embeddings, kernel="auto")
-        config = dataclasses.replace(config, embeddings=embeddings)
-    sharding = ShardingConfig(wire_dtype=config.sharding.wire_dtype)
-    config = dataclasses.replace(config, sharding=sharding)
+    embeddings, sharding = blueprint.config.embeddings, blueprint.config.sharding
+    if embeddings.offload_dir and not os.path.isdir(os.path.expanduser(embeddings.offload_dir)):
+        embeddings = dataclasses.replace(embeddings, offload_dir=tempfile.gettempdir())
+    if saved.devices != describe_devices():
+        sharding = ShardingConfig(wire_dtype=sharding.wire_dtype)
+        if embeddings.kernel != "xla":
+            embeddings = dataclasses.replace(embeddings, kernel="auto")
+        if embeddings.cache_fraction == 1:
+            embeddings = dataclasses.replace(embeddings, cache_fraction="auto")
+    config = dataclasses.replace(blueprint.config, embeddings=embeddings, sharding=sharding)
     return dataclasses.replace(blueprint, config=config)
 
 

@@ -152,7 +152,11 @@ def test_static_and_hash_tables_mix(tmp_path):
 
 @pytest.mark.parametrize(
     ("setting", "message"),
-    [("admit_after=2", "is for hash tables"), ("offload_dir=rows", "cache_fraction below 1")],
+    [
+        ("admit_after=2", "is for hash tables"),
+        ("offload_dir=rows", "cache_fraction below 1"),
+        ("offload_dir='gs://bucket/rows'", "on a local disk"),
+    ],
 )
 def test_setting_that_would_do_nothing_is_refused(setting, message):
     with pytest.raises(recjax.InputError, match=message):

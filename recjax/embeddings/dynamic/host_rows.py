@@ -22,7 +22,7 @@ class HostRows:
     """
 
     def __init__(self, width: int, folder: str | os.PathLike[str] | None) -> None:
-        self.width, self.folder = width, folder
+        self.width, self.folder = width, None if folder is None else os.path.expanduser(folder)
         self._array = np.zeros((0, width), np.float32)
         self._file: int | None = None
         self._lock = threading.Lock()

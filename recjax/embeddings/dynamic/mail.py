@@ -46,7 +46,8 @@ class Mail:
         sharding = NamedSharding(self._mesh, _SPEC)
         leaving = jax.make_array_from_process_local_data(sharding, buffers)
         if self._mesh.devices.flat[0].platform == "cpu":
-            # CPUs may run independent programs at once, and then their collectives deadlock.
+            # XLA orders the collectives of independent programs only if a process has several
+            # CPU devices. Otherwise hosts may start them in different orders, and deadlock.
             jax.block_until_ready(jax.live_arrays("cpu"))
             arriving = _deliver(self._mesh, leaving).block_until_ready()
         else:

@@ -57,7 +57,10 @@ class Owners:
         return range(self.host - self.index, self.host - self.index + self.count)
 
     def of_keys(self, keys: np.ndarray) -> np.ndarray:
-        """Returns the owner of each `int64` key. It is never stored, so the hash may change."""
+        """Returns the owner of each `int64` key.
+
+        The hash is part of the saved format: as many owners again each restore only their own part.
+        """
         bits = keys.view(np.uint64)
         bits = (bits ^ (bits >> 31)) * np.uint64(0xD6E8FEB86659FD93)
         return (((bits >> 32) * np.uint64(self.count)) >> 32).astype(np.intp)

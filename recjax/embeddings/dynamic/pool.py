@@ -42,6 +42,11 @@ def value_columns(table: TableSpec) -> dict[str | None, slice]:
     return columns
 
 
+def state_widths(table: TableSpec) -> dict[str, int]:
+    """Returns how many values each optimizer state has for a row."""
+    return {name: int(c.stop - c.start) for name, c in value_columns(table).items() if name}
+
+
 def initial_values(table: TableSpec, seed: int, keys: np.ndarray) -> np.ndarray:
     """Returns the `float32[n, width]` rows and optimizer state that `keys` start with."""
     columns = value_columns(table)

@@ -14,9 +14,11 @@ import pydantic
 from etils import epath
 
 from recjax.embeddings.dynamic.ledger import RECORD
+from recjax.embeddings.initial_values import initial_rows
 from recjax.errors import InputError
 
 FORMAT_VERSION = 1
+CHUNK_BYTES = 2**23
 
 
 def row_record(width: int) -> np.dtype:
@@ -55,6 +57,14 @@ class SavedTable:
     @property
     def record(self) -> np.dtype:
         return row_record(self.embedding_dim + sum(self.states.values()))
+
+    def initial_chunks(self, name: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields all ids of a static table, and the rows that they started with."""
+        size = max(1, CHUNK_BYTES // self.record.itemsize)
+        for start in range(0, self.vocabulary_size, size):
+            ids = np.arange(start, min(start + size, self.vocabulary_size))
+            dim, scale = self.embedding_dim, self.init_scale
+            yield ids, initial_rows(self.seed, name, ids, dim=dim, scale=scale)
 
 
 @dataclasses.dataclass(frozen=True)

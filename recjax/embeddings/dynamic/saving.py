@@ -11,15 +11,19 @@ from etils import epath
 from recjax.embeddings.collection import EmbeddingCollection
 from recjax.embeddings.dynamic.ledger import RECORD
 from recjax.embeddings.dynamic.numbering import NONE
-from recjax.embeddings.dynamic.pool import Pool, initial_values, value_columns
-from recjax.embeddings.dynamic.saved_format import Chunk, Part, SavedPool, SavedTable, read_parts
+from recjax.embeddings.dynamic.pool import Pool, initial_values, state_widths, value_columns
+from recjax.embeddings.dynamic.saved_format import (
+    CHUNK_BYTES,
+    Chunk,
+    Part,
+    SavedPool,
+    SavedTable,
+    read_parts,
+)
 from recjax.embeddings.dynamic.tables import COUNTS, DynamicTables
-from recjax.embeddings.initial_values import initial_rows
 from recjax.embeddings.row_optimizer import RowOptimizer
 from recjax.embeddings.specs import TableSpec
 from recjax.errors import InputError, suggest
-
-_CHUNK_BYTES = 2**23
 
 
 class Snapshot:
@@ -74,7 +78,7 @@ def _freeze(pool: Pool, part: Part) -> Iterator[tuple[list[Chunk], np.ndarray]]:
     records = {name: ledger.records() for name, ledger in pool.ledgers.items()}
     for name, ledger in pool.ledgers.items():
         table = ledger.table
-        shape = int(table.vocabulary_size), int(table.embedding_dim), _state_widths(table)
+        shape = int(table.vocabulary_size), int(table.embedding_dim), state_widths(table)
         part.tables[name] = SavedTable(table.kind, *shape, pool.seed, table.scale, ledger.step)
 
     def with_values(some: np.ndarray, record: np.dtype) -> np.ndarray:
@@ -101,12 +105,8 @@ def _freeze(pool: Pool, part: Part) -> Iterator[tuple[list[Chunk], np.ndarray]]:
 
 
 def _cut(array: np.ndarray, record: np.dtype) -> Iterator[np.ndarray]:
-    size = max(1, _CHUNK_BYTES // record.itemsize)
+    size = max(1, CHUNK_BYTES // record.itemsize)
     return (array[start : start + size] for start in range(0, len(array), size))
-
-
-def _state_widths(table: TableSpec) -> dict[str, int]:
-    return {name: each.stop - each.start for name, each in value_columns(table).items() if name}
 
 
 def saved_tables(folder: str | os.PathLike[str]) -> frozenset[str]:
@@ -168,7 +168,7 @@ def _check_match(table: TableSpec, saved: SavedTable, optimizer_state: bool) -> 
         ("embedding_dim", saved.embedding_dim, table.embedding_dim),
     ]
     if optimizer_state:
-        differences.append(("optimizer state", saved.states, _state_widths(table)))
+        differences.append(("optimizer state", saved.states, state_widths(table)))
     if table.kind == "static" and table.vocabulary_size < saved.vocabulary_size:
         differences.append(("vocabulary_size", saved.vocabulary_size, table.vocabulary_size))
     for what, then, now in differences:
@@ -234,11 +234,8 @@ class _Restorer:
         if table.kind == "static" and not (
             name in self.embed.dynamic_tables and self._starts_alike(name)
         ):
-            size = max(1, _CHUNK_BYTES // first.record.itemsize)
-            for start in range(0, first.vocabulary_size, size):
-                ids = np.arange(start, min(start + size, first.vocabulary_size))
-                dim, scale = first.embedding_dim, first.init_scale
-                put(ids, initial_rows(first.seed, name, ids, dim=dim, scale=scale), None)
+            for ids, rows in first.initial_chunks(name):
+                put(ids, rows, None)
         width = None if self.optimizer_state else table.embedding_dim
         for part in self.parts:
             saved = part.tables[name]
@@ -258,7 +255,7 @@ class _Restorer:
         embed, dynamic = self.embed, self.embed.dynamic
 
         def completed(keys: np.ndarray, leading: np.ndarray) -> np.ndarray:
-            if leading.shape[1] == table.embedding_dim + sum(_state_widths(table).values()):
+            if leading.shape[1] == table.embedding_dim + sum(state_widths(table).values()):
                 return leading
             values = initial_values(table, embed.seed, keys)
             values[:, : leading.shape[1]] = leading

@@ -27,19 +27,30 @@ _HARMLESS = (
     "embeddings.offload_dir",
     "embeddings.*initial_rows",
 )
+# They decide which checkpoint is kept as the best.
+_BEST = ("checkpoint.best_metric", "eval.max_batches", "eval.max_rows")
 # Weights that were imported have not been trained here, so only the model itself is settled.
 _TRAINING = ("seed", "data", "train", "*optimizer", "schedule", "loss")
 _NEW_FOLDER = "train in a new work folder, with checkpoint.warm_start to keep the weights."
 
 
 def check_config(checkpoint: epath.Path, saved: Description, config: RunConfig) -> None:
-    """Raises `InputError`, naming the keys, if `config` would train differently from here on."""
-    allowed = _HARMLESS + config.checkpoint.allow_changes
-    if saved.progress.data is None:
-        allowed += _TRAINING
+    """Raises `InputError`, naming the keys, if `config` would train differently from here on.
+
+    So it does if `config` would remove checkpoints that have been kept so far.
+    """
     # Parsing gives the keys that a later release has added their defaults.
-    then, now = config_to_dict(saved.blueprint.config), config_to_dict(config)
-    changes = [each for each in _differences(then, now) if not _is_among(each[0], allowed)]
+    earlier, is_imported = saved.blueprint.config, saved.progress.data is None
+    harmless = _HARMLESS + _TRAINING if is_imported else _HARMLESS
+    guarded: list[str] = list(_BEST) if saved.progress.best else []
+    if config.checkpoint.keep < earlier.checkpoint.keep and not is_imported:
+        guarded.append("checkpoint.keep")
+    changes = [
+        (key, then, now)
+        for key, then, now in _differences(config_to_dict(earlier), config_to_dict(config))
+        if (key in guarded or not _is_among(key, harmless))
+        and not _is_among(key, config.checkpoint.allow_changes)
+    ]
     if changes:
         listed = "; ".join(f"{key} was {_show(a)} and is {_show(b)}" for key, a, b in changes)
         keys = json.dumps([key for key, _, _ in changes])
@@ -53,6 +64,12 @@ def check_data(
     checkpoint: epath.Path, saved: Description, data: PreparedData, config: RunConfig
 ) -> None:
     """Raises `InputError` if the ids would mean other things, or the rows are others."""
+    if saved.progress.data and (saved.transform is None) != (data.transform is None):
+        then, now = ("real", "synthetic") if saved.transform else ("synthetic", "real")
+        raise InputError(
+            f"{checkpoint} was trained on {then} data, and these rows are {now}. Give the same "
+            "data, or choose a new work folder."
+        )
     if saved.transform and data.transform and saved.transform != data.transform.fingerprint:
         raise InputError(
             f"{checkpoint} was trained on data with other vocabularies or dense statistics. Give "

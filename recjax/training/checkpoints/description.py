@@ -8,7 +8,7 @@ import pydantic
 from etils import epath
 
 from recjax.data import Feature, manifest
-from recjax.embeddings.dynamic.pool import value_columns
+from recjax.embeddings.dynamic.pool import state_widths
 from recjax.embeddings.specs import TableSpec
 from recjax.training.best import Best
 from recjax.training.config_file import config_from_dict
@@ -55,8 +55,7 @@ class TableForm:
     @classmethod
     def of(cls, table: TableSpec) -> Self:
         size = None if table.kind == "hash" else int(table.vocabulary_size)
-        widths = {name: int(c.stop - c.start) for name, c in value_columns(table).items() if name}
-        return cls(table.kind, size, int(table.embedding_dim), widths)
+        return cls(table.kind, size, int(table.embedding_dim), state_widths(table))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -35,6 +35,9 @@ def prune(folder: epath.Path, keep: int, best_step: int | None) -> None:
 
 
 def _attempts(folder: epath.Path) -> list[epath.Path]:
+    # fsspec keeps a bucket's listings for good, blind to other processes. epath has no public way.
+    if file_system_of := getattr(folder._backend, "fs", None):  # type: ignore[attr-defined]
+        file_system_of(folder).invalidate_cache()
     paths = folder.iterdir() if folder.exists() else ()
     return [path for path in paths if path.name.partition(_PARTIAL_SUFFIX)[0].isdecimal()]
 

@@ -68,6 +68,11 @@ class Saver:
         """
         self.wait()
         blueprint, step, arrays = self._blueprint, state.step, dense.snapshot(state)
+        # This also renews the listing that Orbax checks, which may show a removed partial save.
+        if step in folder.steps_in(self._path):
+            raise InputError(
+                f"Another run has saved step {step} in {self._path}, so this one ends."
+            )
         for name, array in arrays.items():
             if not np.isfinite(array).all():
                 raise self._failure(step, FloatingPointError(name))

@@ -91,6 +91,8 @@ def _saved_rows(checkpoint: epath.Path, table: str, chunks: list[table_files.Chu
         yield chunk.ids(), chunk.column, values
     for part in read_parts(checkpoint / "dynamic"):
         if saved := part.tables.get(table):
+            if part.owner == 0:  # An offloaded table saves only the rows that were looked up.
+                yield from ((ids, 0, rows) for ids, rows in saved.initial_chunks(table))
             for records in part.read(checkpoint / "dynamic", saved.rows, saved.record):
                 yield records["key"].copy(), 0, records["values"][:, : saved.embedding_dim]
 

@@ -30,7 +30,9 @@ class Report(Observer):
 
     def on_start(self, state: TrainState, data: PreparedData, step: int, last_step: int) -> None:
         self._embed, self._truth = state.embed, data.true_probabilities
-        metrics = self._workdir.metrics
+        history = History()
+        for (earlier, split), values in self._workdir.read_metrics(step).items():
+            history.add(split, earlier, values)
         self._run = RunSummary(
             name=self._workdir.path.name,
             model=type(state.model).__name__,
@@ -42,7 +44,7 @@ class Report(Observer):
             eval_rows=data.eval.num_rows if data.eval else 0,
             step=step,
             last_step=last_step,
-            history=History.parse(metrics.read_bytes() if metrics.exists() else b"", step),
+            history=history,
         )
         self._has_started = True
         self._write()
@@ -77,7 +79,7 @@ class Report(Observer):
         page = render(self._run).encode("ascii", "xmlcharrefreplace").decode()
         try:
             replace_text(path, page)
-        except OSError as error:
+        except Exception as error:
             # The page is not worth a run, and must not hide what ended one.
             logging.getLogger(__name__).warning("Cannot write %s: %s", path, error)
         self._written = time.monotonic()

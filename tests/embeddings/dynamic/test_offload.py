@@ -116,6 +116,13 @@ def test_refusals(rule, options, message):
         recjax.plan_tables(features(rule, 1000), batch_size=8, **{"cache_fraction": 0.1} | options)
 
 
+def test_a_tilde_in_offload_dir_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    HostRows(4, "~/rows").reserve(8)
+    assert [path.name for path in tmp_path.iterdir()] == ["rows"]
+
+
 def test_no_room_on_the_host_is_said_before_it_is_used(tmp_path):
     with pytest.raises(recjax.InputError, match="Set offload_dir to keep them on disk"):
         HostRows(2**20, None).reserve(2**30)

@@ -9,6 +9,7 @@ import pytest
 
 import recjax
 from recjax.embeddings.dynamic import saving
+from recjax.embeddings.dynamic.owners import Owners
 from tests.embeddings.dynamic import harness
 
 DYNAMIC = "items", "users"
@@ -89,6 +90,11 @@ def test_values_that_are_not_finite_are_not_saved(saved, tmp_path):
     with pytest.raises(FloatingPointError, match="users"):
         saving.snapshot(run.embed).write(tmp_path)
     assert not list(tmp_path.glob("*.json"))
+
+
+def test_keys_keep_the_owners_that_format_1_gave_them():
+    owners = Owners(count=5, num_shards=1, host=0, local_mesh=None)
+    assert owners.of_keys(harness.KEYS[:7]).tolist() == [0, 1, 4, 0, 0, 1, 2]
 
 
 def newer(data):

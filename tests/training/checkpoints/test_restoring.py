@@ -1,8 +1,10 @@
 """Saved state comes back exactly, under any placement, or not at all."""
 
+import dataclasses
 import json
 import pathlib
 import shutil
+import tempfile
 import threading
 
 import jax
@@ -12,6 +14,7 @@ import pytest
 from etils import epath
 
 from recjax.errors import InputError
+from recjax.sharding.hardware import Hardware
 from recjax.training.checkpoints import dense, folder, restoring, table_files
 from recjax.training.checkpoints.description import Progress
 from recjax.training.checkpoints.row_writer import RowWriter
@@ -117,6 +120,29 @@ def test_a_run_opens_on_devices_that_its_placements_do_not_suit(copied, monkeypa
     np.testing.assert_array_equal(state.embed.read_rows("C1"), saved[1]["C1", None])
 
 
+def test_a_run_opens_offloaded_on_a_device_that_is_too_small(tmp_path, monkeypatch):
+    source = blueprint("data.categorical=[{count=2, vocabulary_size=[100000, 3]}]")
+    state = source.create_state()
+    save_run(tmp_path, TrainedRun(source, state, None))
+    devices, of = jax.devices()[:1], Hardware.of
+    monkeypatch.setattr(jax, "devices", lambda: devices)
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    monkeypatch.setattr(Hardware, "of", lambda m: dataclasses.replace(of(m), hbm_bytes=2**21))
+    embed = load_run(tmp_path).state.embed
+    assert embed.dynamic_tables == {"C1"}
+    np.testing.assert_array_equal(embed.read_rows("C1"), state.embed.read_rows("C1"))
+
+
+def test_a_run_opens_on_a_machine_without_its_offload_folder(tmp_path):
+    disk = tmp_path / "disk"
+    source = blueprint("embeddings.cache_fraction=0.2", f"embeddings.offload_dir={disk}")
+    save_run(tmp_path / "run", TrainedRun(source, source.create_state(), None))
+    disk.rmdir()
+    disk.touch()
+    pool = load_run(tmp_path / "run").state.embed.dynamic.pool_of["C1"]
+    assert pool.host.folder == tempfile.gettempdir()
+
+
 def flip(path):
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
@@ -220,6 +246,14 @@ def test_a_save_holds_the_values_of_its_own_step(saved, tmp_path, monkeypatch):
         lock.set()
     assert steps_meanwhile == []
     assert_same_model(contents(tmp_path, 0), saved[1])
+
+
+def test_a_checkpoint_is_never_saved_over(saved):
+    with (
+        pytest.raises(InputError, match="Another run has saved step 0"),
+        Saver(Workdir(saved[0]).checkpoints, blueprint(BY_HAND), None) as saver,
+    ):
+        saver.save(saved[2], Progress())
 
 
 def test_in_a_bucket_the_commit_file_makes_a_checkpoint(tmp_path, monkeypatch):

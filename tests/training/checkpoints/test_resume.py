@@ -97,6 +97,9 @@ def test_a_changed_config_names_its_keys_and_touches_nothing(copied):
         (["schedule.warmup_steps=5", "checkpoint.allow_changes=['schedule']"], None),
         (["seed=1", "checkpoint.allow_changes=['see']"], "seed"),
         (["train.batch_size=8"], "train.batch_size"),
+        (["checkpoint.keep=1"], "checkpoint.keep"),
+        (["checkpoint.keep=1", "checkpoint.allow_changes=['checkpoint.keep']"], None),
+        (["checkpoint.best_metric=auc"], None),
         (["data.dense=[{count=3}]"], "data.dense.0.count"),
         (["model.top=[4, 4, 1]"], "model.top"),
     ],
@@ -116,6 +119,19 @@ def test_other_rows_are_refused_unless_allowed(copied):
     with pytest.raises(InputError, match="trained on other rows"):
         train(tiny(), other, copied)
     assert train(tiny("checkpoint.allow_changes=['data']"), other, copied)["steps"] == 20
+
+
+def test_real_and_synthetic_rows_never_continue_each_other(finished):
+    path, config = Workdir(finished[0]).checkpoint(), tiny("checkpoint.allow_changes=['data']")
+    real = dataclasses.replace(restoring.describe(path), transform="fingerprint")
+    with pytest.raises(InputError, match="on real data, and these rows are synthetic"):
+        changes.check_data(path, real, prepare(config.data, "synthetic", "", seed=0), config)
+
+
+def test_a_checkpoint_under_another_number_is_not_resumed(copied):
+    shutil.copytree(copied / "checkpoints" / "16", copied / "checkpoints" / "999")
+    with pytest.raises(InputError, match="999 holds step 16"):
+        train(tiny(), "synthetic", copied)
 
 
 def test_a_second_run_is_refused_while_the_first_goes_on(finished, copied):
@@ -142,7 +158,8 @@ def test_a_full_disk_stops_the_run_and_keeps_its_checkpoints(finished, copied, c
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
     limits, before = resource.getrlimit(resource.RLIMIT_FSIZE), files_of(copied / "checkpoints")
-    config = tiny("train.steps=21", "checkpoint.keep=1", "eval.every=0")
+    fewer = "checkpoint.keep=1", "checkpoint.allow_changes=['checkpoint']"
+    config = tiny("train.steps=21", "eval.every=0", *fewer)
     message = f"Cannot save step 21 .*{os.strerror(errno.EFBIG)}.*checkpoint of step 20 is intact"
     try:
         with pytest.raises(InputError, match=message):
@@ -181,6 +198,22 @@ def test_the_best_is_kept_and_patience_ends_the_run(tmp_path):
     (tmp_path / "result.json").unlink()
     assert Workdir(tmp_path).checkpoint("best").name == str(best)
     assert train(config, "synthetic", tmp_path) == result
+
+    # Carrying on without the metric would remove the best checkpoint.
+    forgetful = dataclasses.replace(config, checkpoint=tiny("checkpoint.keep=1").checkpoint)
+    with pytest.raises(InputError, match=r'checkpoint\.best_metric was "logloss" and is unset'):
+        train(forgetful, "synthetic", tmp_path)
+
+
+def test_the_latest_checkpoint_can_be_the_best_without_a_result(copied):
+    folder = Workdir(copied)
+    saved = restoring.describe(path := folder.checkpoint())
+    logloss = folder.read_metrics(20)[20, "eval"]["logloss"]
+    folder.result.write_text("")
+    for earlier, expected in (logloss + 0.1, "20"), (logloss - 0.1, "16"):
+        progress = dataclasses.replace(saved.progress, best=Best("logloss", 16, earlier, 0, 16))
+        dataclasses.replace(saved, progress=progress).write(path)
+        assert folder.checkpoint("best").name == expected
 
 
 def test_an_observer_adds_evaluations_and_stops_the_run(tmp_path):

@@ -131,6 +131,21 @@ def test_rows_follow_their_values_into_a_larger_model(old, tmp_path):
     np.testing.assert_array_equal(*kernels)
 
 
+def test_an_offloaded_row_that_was_never_looked_up_follows_its_value_too(old, tmp_path):
+    settings = config("embeddings.cache_fraction=0.5", "train.steps=0")
+    train(settings, str(old[0].parent / "old.csv"), tmp_path / "untrained")
+    then = load_run(tmp_path / "untrained")
+    new = start((tmp_path / "untrained", old[1]), tmp_path / "new", "seed=1")
+    shared, *places = np.intersect1d(
+        then.transform.keys("word"), new.data.transform.keys("word"), return_indices=True
+    )
+    assert len(shared) == 10
+    np.testing.assert_array_equal(
+        new.state.embed.read_rows("word", 1 + places[1]),
+        then.state.embed.read_rows("word", 1 + places[0]),
+    )
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [

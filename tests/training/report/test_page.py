@@ -33,16 +33,10 @@ def run(plan):
     return RunSummary(**names, **sizes, plan=plan, is_synthetic=False, history=History())
 
 
-def test_a_history_survives_kills():
-    lines = b"""{"step": 1, "split": "train", "loss": 9, "samples_per_second": null}
-{"step": 2, "split": "train", "loss": 8}
-{"step": 3, "split": "tra\x00\xff
-[1]
-
-{"step": 2, "split": "train", "loss": 7, "samples_per_second": NaN}\r
-{"step": 4, "split": "train", "loss": 6}
-{"step": 3, "sp"""
-    history = History.parse(lines, last_step=3)
+def test_a_history_holds_only_finite_numbers():
+    history = History()
+    history.add("train", 2, {"loss": 7, "samples_per_second": float("nan"), "split": "train"})
+    history.add("train", 1, {"loss": 9, "samples_per_second": None})
     assert history.series("train", "loss").tolist() == [[1, 9], [2, 7]]
     assert history.series("train", "samples_per_second").shape == (0, 2)
 
