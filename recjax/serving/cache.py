@@ -173,7 +173,10 @@ class Cache:
 
     def close(self) -> None:
         """Closes the store, after any fetches that are under way."""
-        self._fetcher.submit(self._reader.close)
+        try:
+            self._fetcher.submit(self._reader.close)
+        except RuntimeError:  # Python is exiting, and has waited for the fetches.
+            self._reader.close()
         self._fetcher.shutdown(wait=False)
 
     def _defaults(self, rows: np.ndarray, slots: np.ndarray, num_misses: int) -> bool:

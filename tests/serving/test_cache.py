@@ -136,3 +136,12 @@ def test_the_hit_rate_nears_the_best_and_follows_a_change(size):
         requests = rng.choice(names, (max(4000 // size, 60), size), p=shares)
         rates = [admit(slots, rows) for rows in requests]
         assert np.mean(rates[len(rates) // 2 :]) > 0.85 * shares[:100].sum()
+
+
+def test_it_closes_while_python_exits():
+    closed = []
+    cache, store = make_cache(0.1)
+    store.close = lambda: closed.append(True)
+    cache._fetcher.shutdown()  # Python stops executors before it runs `atexit` functions.
+    cache.close()
+    assert closed
