@@ -77,8 +77,8 @@ def estimate(plan: Plan) -> Estimate:
         exchange = create_exchange(plan, stack)
         costs = exchange.costs()
         table_bytes += stack.rows_per_shard * stack.bytes_per_row
-        padding = _lane_padding(exchange) if plan.hardware.platform == "tpu" else 0
-        temporary_bytes = max(temporary_bytes, costs.temporary_bytes + padding)
+        updated = _tpu_update_bytes(exchange) if plan.hardware.platform == "tpu" else 0
+        temporary_bytes = max(temporary_bytes, costs.temporary_bytes + updated)
         activation_bytes += 4 * exchange.batch_size * len(exchange.bags) * stack.width
         exchange_bytes += costs.exchange_bytes
         work += costs.num_row_visits * 2 * max(4 * stack.width, line_bytes)
@@ -89,12 +89,20 @@ def estimate(plan: Plan) -> Estimate:
     return Estimate(table_bytes, hbm_bytes, exchange_bytes, work, missing_bytes)
 
 
-def _lane_padding(exchange: Exchange) -> int:
-    """An update with state reads all its rows at once, and on a TPU each comes as 128 lanes."""
+def _tpu_update_bytes(exchange: Exchange) -> int:
+    """With optimizer state, the `xla` kernel holds all the rows that it updates at once."""
     stack, (batch_size, bag_sizes) = exchange.stack, exchange.owner_shape
+    num_sources = exchange.data_size * (
+        exchange.model_size if stack.exchange == "replicated" else 1
+    )
+    num_rows = min(num_sources * batch_size * sum(bag_sizes), stack.rows_per_shard)
     num_arrays = stack.bytes_per_row // (4 * stack.width)
-    num_rows = min(exchange.data_size * batch_size * sum(bag_sizes), stack.rows_per_shard)
-    return num_rows * num_arrays * 4 * max(0, 128 - stack.width) if num_arrays > 1 else 0
+    # Each comes as 128 lanes.
+    per_row = num_arrays * 4 * max(0, 128 - stack.width) if num_arrays > 1 else 0
+    # Its gradient, and itself before and after. The row exchange counts them among its buffers.
+    if stack.exchange != "rows" and stack.bytes_per_row > 4 * stack.width:
+        per_row += 4 * stack.width + 2 * stack.bytes_per_row
+    return num_rows * per_row
 
 
 def check_fit(plan: Plan, advice: str = "Use more devices, or smaller tables.") -> None:

@@ -39,7 +39,7 @@ def advise(config: RunConfig, plan: Plan, smallest_fit: str | None) -> str:
     if config.sharding.strategy != "auto" and plan.model_size > 1:
         cures.append("Try sharding.strategy=auto.")
     if config.embeddings.cache_fraction == "auto":
-        cures.append("A larger train.microbatches leaves more room.")
+        cures.append("A smaller train.batch_size leaves more room.")
     else:
         cures.append(OFFLOAD_ADVICE)
     return " ".join(cures)

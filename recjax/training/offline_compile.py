@@ -32,7 +32,7 @@ OFFLINE_ENVIRONMENT = {
 _COLLECTIVE = re.compile(
     r"= (?P<shapes>.*?) "
     r"(?P<kind>all-to-all|all-gather|all-reduce|reduce-scatter|collective-permute)"
-    r"(?:-done)?\((?:.*op_name=\"(?P<scope>[^\"]*))?"
+    r"(?:-done)?\((?:.*chain_id=\"(?P<chain>\d+)\")?(?:.*op_name=\"(?P<scope>[^\"]*))?"
 )
 _SHAPE = re.compile(r"\b(?:bf|[fsu])(\d+)\[([\d,]*)\]")
 
@@ -129,22 +129,29 @@ def compile_step(
         ) from error
 
 
-def report(compiled: jax.stages.Compiled) -> CompilerReport:
-    """Reads the memory and the collectives off a compiled program."""
-    memory = compiled.memory_analysis()
-    assert memory is not None
-    found = []
-    for match in _COLLECTIVE.finditer(compiled.as_text() or ""):
+def find_collectives(hlo: str) -> tuple[Collective, ...]:
+    """Returns the collectives in the text of a compiled program, each once."""
+    found = {}
+    for match in _COLLECTIVE.finditer(hlo):
         num_bytes = sum(
             int(bits) // 8 * math.prod(int(size) for size in sizes.split(",") if size)
             for bits, sizes in _SHAPE.findall(match["shapes"])
         )
         scopes = (match["scope"] or "").split("/")
-        found.append(Collective(match["kind"], num_bytes, "exchange" in scopes, "while" in scopes))
+        each = Collective(match["kind"], num_bytes, "exchange" in scopes, "while" in scopes)
+        # One that overlaps other work is listed again in each fusion that it runs through.
+        found[match["chain"] or match.start(), each] = each
+    return tuple(found.values())
+
+
+def report(compiled: jax.stages.Compiled) -> CompilerReport:
+    """Reads the memory and the collectives off a compiled program."""
+    memory = compiled.memory_analysis()
+    assert memory is not None
     in_and_out = memory.argument_size_in_bytes + memory.output_size_in_bytes
     return CompilerReport(
         hbm_bytes=in_and_out - memory.alias_size_in_bytes + memory.temp_size_in_bytes,
         temporary_bytes=memory.temp_size_in_bytes,
         aliased_bytes=memory.alias_size_in_bytes,
-        collectives=tuple(found),
+        collectives=find_collectives(compiled.as_text() or ""),
     )

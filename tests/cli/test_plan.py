@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from recjax.cli.main import run
+from recjax.training.offline_compile import find_collectives
 from tests import processes
 
 MLPERF = "--config=dlrm_dcnv2_mlperf"
@@ -37,14 +38,14 @@ def test_a_slice_that_is_too_small_is_refused_with_the_smallest_that_fits(capsys
     [
         ("v5e-16", "sharding.model_parallel=4", "only 4 device(s): unset sharding.model_parallel"),
         ("v5e-16", "sharding.strategy=hybrid", "Try sharding.strategy=auto"),
-        ("v5e-1", "embeddings.cache_fraction=auto", "train.microbatches"),
+        ("v5e-1", "embeddings.cache_fraction=auto", "A smaller train.batch_size"),
     ],
 )
 def test_a_refusal_names_the_setting_that_is_in_the_way(capsys, target, setting, cure):
     flags = MLPERF, f"--target={target}", f"--set={setting}"
     assert run(["plan", *flags]) == 2
     assert cure in capsys.readouterr().err
-    change = "train.microbatches=4" if "cache" in setting else f"{setting.partition('=')[0]}=none"
+    change = "train.batch_size=8192" if "cache" in setting else f"{setting.partition('=')[0]}=none"
     assert facts(capsys, *flags, f"--set={change}")["fits"]
 
 
@@ -89,3 +90,30 @@ def test_narrow_column_pieces_count_with_their_lanes(capsys):
     # The compiler refuses this step, for a gather of 18.75 GiB.
     settings = "--set=train.batch_size=262144", "--set=sharding.strategy=column"
     assert not facts(capsys, MLPERF, "--target=v6e-256", *settings, status=2)["fits"]
+
+
+def test_the_rows_that_a_replica_updates_count(capsys, tmp_path):
+    (tmp_path / "bags.toml").write_text("""
+        data.dense = [{ count = 2 }]
+        data.categorical = [{ count = 2, vocabulary_size = 2000000, bag_size = [1, 30] }]
+        embeddings.dim = 128
+        model = { bottom = [128], top = [1] }
+        optimizer.kind = "adagrad"
+        train.batch_size = 16384
+        sharding.strategy = "replicated"
+    """)
+    found = facts(capsys, f"--config={tmp_path}/bags.toml", "--target=v5e-4")
+    # What --compile reports for this step.
+    assert found["hbm_bytes_per_device"] == pytest.approx(5_415_642_624, rel=0.05)
+
+
+def test_a_collective_that_runs_through_several_fusions_counts_once():
+    def line(size, attributes=""):
+        scope = 'metadata={op_name="jit(train_step)/exchange/all_gather"}'
+        return f"%a = s32[{size},2]{{0,1}} all-gather(%b), channel_id=1, {attributes}{scope}\n"
+
+    chains = (f'frontend_attributes={{chain_id="{chain}"}}, ' for chain in (1, 0, 0, 1, 0))
+    found = find_collectives("".join(line(8, chain) for chain in chains) + 2 * line(4))
+    assert [(each.num_bytes, each.is_exchange) for each in found] == [
+        (num_bytes, True) for num_bytes in (64, 64, 32, 32)
+    ]
