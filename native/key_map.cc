@@ -110,21 +110,6 @@ class KeyMap {
     }
   }
 
-  // Takes slots below the constructor's `num_slots`. Returns the position of a pair whose key or
-  // slot is already taken, or -1.
-  int64_t Load(const int64_t* keys, const int32_t* slots, int64_t count) {
-    int64_t clash = -1;
-    ForEachKey(keys, count, [&](int64_t i, uint32_t hash) {
-      const int64_t cell = Probe(keys[i], hash);
-      if (!cells_[cell].empty() || InUse(slots[i])) {
-        clash = i;
-      } else {
-        Occupy(cell, keys[i], hash, slots[i]);
-      }
-    });
-    return clash;
-  }
-
  private:
   struct Cell {
     uint32_t hash, slot_plus_one;
@@ -296,11 +281,6 @@ RECJAX_EXPORT int64_t recjax_key_map_keys_at(const KeyMap* map, const int32_t* s
 
 RECJAX_EXPORT void recjax_key_map_dump(const KeyMap* map, int64_t* keys, int32_t* slots) {
   map->Dump(keys, slots);
-}
-
-RECJAX_EXPORT int64_t recjax_key_map_load(KeyMap* map, const int64_t* keys, const int32_t* slots,
-                                          int64_t count) {
-  return map->Load(keys, slots, count);
 }
 
 }  // namespace recjax

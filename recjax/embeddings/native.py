@@ -18,7 +18,6 @@ _SIGNATURES = {  # The result, then the arguments.
     "recjax_key_map_erase": (None, _POINTER, _POINTER, _INT, _POINTER),
     "recjax_key_map_keys_at": (_INT, _POINTER, _POINTER, _INT, _POINTER),
     "recjax_key_map_dump": (None, _POINTER, _POINTER, _POINTER),
-    "recjax_key_map_load": (_INT, _POINTER, _POINTER, _POINTER, _INT),
 }
 
 
