@@ -106,13 +106,24 @@ class Layout:
             if feature.bag_size == 1 and weights is None:
                 ids[feature.name] = matrix[values.start]
             elif lengths is None and weights is None:
-                ids[feature.name] = matrix[values].T.copy()
+                ids[feature.name] = _by_sample(matrix[values])
             else:
                 ids[feature.name] = Bags(
-                    matrix[values].T.copy(),
+                    _by_sample(matrix[values]),
                     None if lengths is None else ints[lengths],
-                    None if weights is None else floats[weights].T.copy(),
+                    None if weights is None else _by_sample(floats[weights]),
                 )
         mask = np.zeros(block.num_rows, bool)
         mask[:num_real_rows] = True
-        return Batch(floats[1 : 1 + self.num_dense].T.copy(), ids, floats[0], mask)
+        return Batch(_by_sample(floats[1 : 1 + self.num_dense]), ids, floats[0], mask)
+
+
+def _by_sample(lines: np.ndarray) -> np.ndarray:
+    """Returns `lines.T.copy()`, up to four times faster.
+
+    Lines a power of two apart share a set of the cache, which holds eight of them.
+    """
+    samples = np.empty(lines.shape[::-1], lines.dtype)
+    for start in range(0, len(lines), 8):
+        samples[:, start : start + 8] = lines[start : start + 8].T
+    return samples

@@ -106,3 +106,14 @@ def test_reader_errors_surface():
 
     with pytest.raises(OSError, match="disk is gone"):
         Loader(Dataset(Layout(FEATURES, 1), 10, fail), 4).batch(0)
+
+
+def test_wide_rows_keep_their_order_in_a_batch():
+    layout = Layout([Feature("bag", 2**30, 19, weighted=True)], 21, full_bags=True)
+    block = layout.zeros(5)
+    for matrix in block:
+        matrix[...] = np.arange(matrix.size).reshape(matrix.shape)
+    batch = layout.to_batch(block)
+    np.testing.assert_array_equal(batch.dense, block.floats[1:22].T)
+    np.testing.assert_array_equal(batch.ids["bag"].weights, block.floats[22:].T)
+    np.testing.assert_array_equal(batch.ids["bag"].ids, block.ints.T)
