@@ -32,7 +32,7 @@ from recjax_side import BATCH_SIZES, RecjaxSide, make_batches, make_gradients, t
 from recjax import load_config, train
 from recjax.training.observers import Observer
 
-STEPS_PER_TURN = {"dlrm_kaggle": 200, "dlrm_random": 6, "dlrm_day0": 2}
+STEPS_PER_TURN = {"dlrm_kaggle": 200, "dlrm_random": 17, "dlrm_day0": 4}
 TASKS = {"lookup + update": "lookup_and_update", "whole step": "whole_step"}
 TURN_SECONDS = 0.3
 CHECKED_BATCHES = 0, 1, 0

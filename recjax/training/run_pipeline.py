@@ -13,9 +13,9 @@ from recjax.training.step import CompiledSteps, StepResult
 from recjax.training.transfer import DeviceBatch
 
 # On a CPU, the host's work for a dispatch takes its time from the step: a quarter of it at a batch
-# of 128. So small batches go in groups.
+# of 128. Each dispatch also has its temporaries mapped and zeroed afresh. So batches go in groups.
 _MAX_GROUP_SIZE = 16
-_MAX_GROUP_ROWS = 2048
+_MAX_GROUP_ROWS = 8192
 
 
 class RunPipeline:

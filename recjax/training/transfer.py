@@ -51,10 +51,10 @@ class DeviceBatch:
     @classmethod
     def put_group(cls, batches: Sequence[Batch], size: int, mesh: Mesh) -> Self:
         """Copies up to `size` batches to a mesh of one device, as `int32[size, batch, words]`."""
-        packed = [_pack(batch) for batch in batches]
-        first, *form = packed[0]
-        words = np.zeros((size, *first.shape), np.int32)
-        np.stack([each[0] for each in packed], out=words[: len(packed)])
+        num_words = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(batches[0]))
+        words = np.zeros((size, len(batches[0].mask), num_words), np.int32)
+        for batch, out in zip(batches, words, strict=False):
+            _, *form = _pack(batch, out)
         return cls(jax.device_put(words, replicated_sharding(mesh)), *form)
 
     @classmethod
@@ -78,11 +78,12 @@ class DeviceBatch:
         return jax.tree.unflatten(self.structure, arrays)
 
 
-def _pack(batch: Batch) -> tuple[Any, ...]:
+def _pack(batch: Batch, out: np.ndarray | None = None) -> tuple[Any, ...]:
     leaves, structure = jax.tree.flatten(batch)
     columns = [leaf.view(np.int32) if leaf.dtype == np.float32 else leaf for leaf in leaves]
+    matrices = [each.reshape(len(each), -1) for each in columns]
+    if out is None:
+        out = np.empty((len(matrices[0]), sum(each.shape[1] for each in matrices)), np.int32)
     # Safe casting refuses int64 keys that no key map has turned into ids.
-    words = np.concatenate(
-        [each.reshape(len(each), -1) for each in columns], axis=1, dtype=np.int32, casting="safe"
-    )
+    words = np.concatenate(matrices, axis=1, out=out, casting="safe")
     return words, structure, tuple((leaf.shape[1:], leaf.dtype) for leaf in leaves)
