@@ -8,7 +8,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from recjax.errors import InputError
-from recjax.models.layers import MLP, concatenate, logit_layers
+from recjax.models.layers import MLP, bottom_layers, check_inputs, concatenate, logit_layers
 
 
 class CrossLayer(nnx.Module):
@@ -53,7 +53,8 @@ class DLRMDCNv2(nnx.Module):
                 f"cross_layers and cross_rank must be positive; got {cross_layers}, {cross_rank}."
             )
         self.feature_names = tuple(feature_dims)
-        self.bottom = MLP((num_dense, *bottom), dtype=dtype, rngs=rngs)
+        self._inputs = num_dense, tuple(feature_dims.items())
+        self.bottom = MLP(bottom_layers(num_dense, bottom), dtype=dtype, rngs=rngs)
         width = bottom[-1] + sum(feature_dims.values())
         self.crosses = nnx.List(
             CrossLayer(width, cross_rank, dtype=dtype, rngs=rngs) for _ in range(cross_layers)
@@ -67,6 +68,8 @@ class DLRMDCNv2(nnx.Module):
         *,
         dropout_key: jax.Array | None = None,
     ) -> jax.Array:
+        """See `DLRM.__call__`."""
+        check_inputs(dense, activations, *self._inputs)
         x = x0 = concatenate(jax.nn.relu(self.bottom(dense)), activations, self.feature_names)
         for cross in self.crosses:
             x = cross(x0, x)

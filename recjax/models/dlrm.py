@@ -11,7 +11,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from recjax.errors import InputError
-from recjax.models.layers import MLP, concatenate, logit_layers
+from recjax.models.layers import MLP, bottom_layers, check_inputs, concatenate, logit_layers
 
 
 class DLRM(nnx.Module):
@@ -24,9 +24,9 @@ class DLRM(nnx.Module):
         top: The top layers' widths, ending in 1.
         interaction: `dot` gives the top MLP the bottom's vector and then the products of all pairs
             of vectors, in the original's order: (1, 0), (2, 0), (2, 1) and so on, where 0 is the
-            bottom's. `cat` gives it all vectors side by side.
+            bottom's. It has reverse-mode derivatives only. `cat` gives all vectors side by side.
         self_interaction: Whether `dot` includes each vector's product with itself.
-        dropout: The share of the top MLP's hidden units to drop in training.
+        dropout: The share of the top MLP's hidden units to drop in a call with a `dropout_key`.
         dtype: What it computes in. Parameters and logits are `float32`.
     """
 
@@ -44,9 +44,10 @@ class DLRM(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         self.feature_names = tuple(feature_dims)
+        self._inputs = num_dense, tuple(feature_dims.items())
         self.interaction = interaction
         self.self_interaction = self_interaction
-        self.bottom = MLP((num_dense, *bottom), dtype=dtype, rngs=rngs)
+        self.bottom = MLP(bottom_layers(num_dense, bottom), dtype=dtype, rngs=rngs)
         if interaction == "dot":
             for name, dim in feature_dims.items():
                 if dim != bottom[-1]:
@@ -68,7 +69,11 @@ class DLRM(nnx.Module):
         *,
         dropout_key: jax.Array | None = None,
     ) -> jax.Array:
-        """Returns `float32[batch]` logits for `[batch, num_dense]` and `{name: [batch, dim]}`."""
+        """Returns `float32[batch]` logits for `[batch, num_dense]` and `{name: [batch, dim]}`.
+
+        Dropout happens only with a `dropout_key`; NNX's `train()` and `eval()` do not switch it.
+        """
+        check_inputs(dense, activations, *self._inputs)
         bottom = jax.nn.relu(self.bottom(dense))
         x = concatenate(bottom, activations, self.feature_names)
         if self.interaction == "dot":

@@ -1,14 +1,15 @@
 """What the models share."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from recjax.errors import InputError
+from recjax.errors import InputError, suggest
 
 
 class MLP(nnx.Module):
@@ -58,12 +59,44 @@ class MLP(nnx.Module):
         return last(x)
 
 
+def check_inputs(
+    dense: jax.Array,
+    activations: Mapping[str, jax.Array],
+    num_dense: int,
+    dims: Iterable[tuple[str, int | None]],
+) -> None:
+    """Raises `InputError` unless each feature has `dim` numbers a sample; `None` is any number."""
+    if dense.ndim != 2 or dense.shape[1] != num_dense:
+        raise InputError(f"The dense features must be [batch, {num_dense}]; got {dense.shape}.")
+    if not isinstance(activations, Mapping):
+        raise InputError(
+            f"The activations must be a dict, not {type(activations).__name__}. A lookup "
+            "returns two things: activations, route = embed(ids)."
+        )
+    for name, dim in dims:
+        if name not in activations:
+            raise InputError(f"There are no activations of {name!r}. {suggest(name, activations)}")
+        shape = activations[name].shape
+        if shape[0] != len(dense) or dim not in (None, math.prod(shape[1:])):
+            raise InputError(
+                f"The activations of {name!r} have shape {shape}, but the model needs "
+                f"{(len(dense), dim or 1)}."
+            )
+
+
 def concatenate(
     dense: jax.Array, activations: Mapping[str, jax.Array], names: Sequence[str]
 ) -> jax.Array:
     """Returns `dense` and then the activations of `names` side by side, in the dtype of `dense`."""
     vectors = [activations[name].reshape(len(dense), -1).astype(dense.dtype) for name in names]
     return jnp.concatenate([dense, *vectors], axis=1)
+
+
+def bottom_layers(num_dense: int, sizes: Sequence[int]) -> tuple[int, ...]:
+    """Returns the sizes of an MLP on the dense features."""
+    if num_dense == 0:
+        raise InputError("This model needs dense features; without any, use WideDeep.")
+    return num_dense, *sizes
 
 
 def logit_layers(num_inputs: int, sizes: Sequence[int]) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from recjax.models.layers import MLP, concatenate, logit_layers
+from recjax.models.layers import MLP, check_inputs, concatenate, logit_layers
 
 
 class WideDeep(nnx.Module):
@@ -18,7 +18,7 @@ class WideDeep(nnx.Module):
         feature_dims: Each deep feature's embedding width, in the order that the MLP takes them in.
         wide: The features whose activations, of width 1, are added to the logit.
         top: The MLP's widths, ending in 1.
-        dropout: The share of its hidden units to drop in training.
+        dropout: The share of its hidden units to drop in a call with a `dropout_key`.
         dtype: What it computes in. Parameters, the wide sum and logits are `float32`.
     """
 
@@ -35,6 +35,7 @@ class WideDeep(nnx.Module):
     ) -> None:
         self.feature_names = tuple(feature_dims)
         self.wide_names = tuple(wide)
+        self._inputs = num_dense, (*feature_dims.items(), *((name, None) for name in wide))
         sizes = logit_layers(num_dense + sum(feature_dims.values()), top)
         self.top = MLP(sizes, dropout=dropout, dtype=dtype, rngs=rngs)
 
@@ -45,6 +46,8 @@ class WideDeep(nnx.Module):
         *,
         dropout_key: jax.Array | None = None,
     ) -> jax.Array:
-        """Returns `float32[batch]` logits for `[batch, num_dense]` and `{name: [batch, dim]}`."""
+        """See `DLRM.__call__`."""
+        check_inputs(dense, activations, *self._inputs)
+        dense = jnp.asarray(dense, jnp.float32)  # The activations are about to take its dtype.
         deep = self.top(concatenate(dense, activations, self.feature_names), dropout_key)
         return concatenate(deep.astype(jnp.float32), activations, self.wide_names).sum(axis=1)

@@ -103,3 +103,36 @@ def test_mistakes_are_named(options, message):
     options = {"bottom": [4], "top": [1]} | options
     with pytest.raises(recjax.InputError, match=message):
         nnx.eval_shape(lambda: recjax.DLRM(3, DIMS, **options, rngs=nnx.Rngs(0)))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float16])
+def test_wide_and_deep_does_not_round_embeddings_to_the_dtype_of_the_dense_features(dtype):
+    model, dense = build(recjax.WideDeep, wide=[]), (3 * DENSE).astype(np.int32)
+    expected = mlp(model.top, np.hstack([dense, SIDE_BY_SIDE]))
+    np.testing.assert_allclose(model(dense.astype(dtype), VECTORS), expected[:, 0], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (recjax.DLRM, {"bottom": [4]}),
+        (recjax.DLRMDCNv2, {"bottom": [2], "cross_layers": 1, "cross_rank": 1}),
+        (recjax.WideDeep, {"wide": []}),
+    ],
+)
+def test_inputs_that_do_not_suit_the_model_are_named(kind, options):
+    model = build(kind, **options)
+    for dense, vectors, message in [
+        (DENSE[:, :2], VECTORS, r"must be \[batch, 3\]"),
+        (DENSE, (VECTORS, None), "activations, route = embed"),
+        (DENSE, {"a": VECTORS["a"]}, "no activations of 'b'"),
+        (DENSE, VECTORS | {"b": DENSE}, r"'b' have shape \(6, 3\), but the model needs \(6, 4\)"),
+        (DENSE, VECTORS | {"b": VECTORS["b"].T}, r"'b' have shape \(4, 6\)"),
+    ]:
+        with pytest.raises(recjax.InputError, match=message):
+            model(dense, vectors)
+
+
+def test_dlrm_without_dense_features_points_to_wide_and_deep():
+    with pytest.raises(recjax.InputError, match="use WideDeep"):
+        recjax.DLRM(0, DIMS, bottom=[4], top=[1], rngs=nnx.Rngs(0))
