@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+import jax
 import numpy as np
 from flax import nnx
 from numpy.typing import ArrayLike
@@ -33,6 +34,14 @@ class TableArray:
     holdings: Sequence[Holding]
     dynamic: DynamicTables | None
 
+    def __post_init__(self) -> None:
+        for _, variable, _ in self.holdings:
+            if isinstance(variable.get_value(), jax.core.Tracer):
+                raise InputError(
+                    f"Table {self.table.name!r} is read and written by id on the host, so not "
+                    "inside jit. There, look ids up by calling the collection."
+                )
+
     def keys(self) -> np.ndarray:
         """Returns all ids or, of a hash table, the keys that have a row, as ascending `int64`."""
         if self.dynamic and self.table.kind == "hash":
@@ -62,12 +71,8 @@ class TableArray:
 
     def write(self, values: ArrayLike, ids: ArrayLike | None) -> None:
         """Sets the values at distinct `ids`, or at all `keys`, in place."""
-        name, given, ids, values = (
-            self.table.name,
-            ids is not None,
-            self._checked(ids),
-            np.asarray(values),
-        )
+        name, given = self.table.name, ids is not None
+        ids, values = self._checked(ids), np.asarray(values)
         if values.shape != (expected := (len(ids), self._num_columns)):
             raise InputError(
                 f"Table {name!r} needs values of shape {expected}, not {values.shape}."
@@ -92,7 +97,7 @@ class TableArray:
 
     def _chunks(self, count: int) -> list[slice]:
         # A power of two, because transfers are padded to one.
-        size = _VALUES_PER_TRANSFER >> max(4, int(self.table.embedding_dim - 1).bit_length()) or 1
+        size = _VALUES_PER_TRANSFER >> max(4, (self.table.embedding_dim - 1).bit_length()) or 1
         return [slice(start, start + size) for start in range(0, count, size)]
 
     def _checked(self, ids: ArrayLike | None) -> np.ndarray:

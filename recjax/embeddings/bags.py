@@ -54,9 +54,14 @@ class Bags:
             bag_size: The size to pad to; by default the longest bag. Give it in a training loop,
                 because every new size compiles the step again.
         """
-        values, lengths = np.asarray(values), np.asarray(lengths)
+        try:
+            values, lengths = np.asarray(values), np.asarray(lengths)
+        except ValueError as error:
+            raise InputError("from_jagged takes all ids in one flat list, not lists.") from error
         if values.size == 0:
             values = values.astype(np.int32)
+        if (lengths % 1).any():
+            raise InputError(f"Bag lengths must be whole; got {lengths[lengths % 1 != 0][0]}.")
         if lengths.ndim != 1 or (lengths < 0).any() or values.shape != (lengths.sum(),):
             raise InputError(
                 f"Bag lengths must be a vector of counts that add up to the number of values; got "
@@ -85,7 +90,22 @@ class Bags:
 def as_bags(ids: Array | Bags) -> Bags:
     """Returns `ids` as `Bags` whose arrays have a bag axis."""
     bags = ids if isinstance(ids, Bags) else Bags(ids)
-    if bags.ids.ndim != 1:
-        return bags
-    weights = None if bags.weights is None else bags.weights.reshape(-1, 1)
-    return Bags(bags.ids[:, None], bags.lengths, weights)
+    values = _as_array(bags.ids)
+    lengths, weights = (None if x is None else _as_array(x) for x in (bags.lengths, bags.weights))
+    if values.ndim == 1:
+        values, weights = values[:, None], None if weights is None else weights.reshape(-1, 1)
+    return Bags(values, lengths, weights)
+
+
+def _as_array(values: ArrayLike) -> Array:
+    """Takes lists and pandas' columns too, though `jit` does not."""
+    try:
+        array = values if isinstance(values, jax.Array) else np.asarray(values)
+    except (ValueError, jax.errors.TracerArrayConversionError) as error:
+        raise InputError(
+            "Ids must be arrays. Convert lists with np.array before a compiled step, and bags of "
+            "different lengths with recjax.Bags.from_jagged."
+        ) from error
+    if array.ndim == 0:
+        raise InputError(f"Ids must be arrays with a row for each sample; got {values!r}.")
+    return array

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from recjax.embeddings import access, pooling
 from recjax.embeddings.dynamic import batch_keys
 from recjax.embeddings.dynamic.tables import DynamicTables
+from recjax.embeddings.gradient_guard import refuse_table_gradients, refuse_weight_gradients
 from recjax.embeddings.gradients import RowGradients
 from recjax.embeddings.kernels.interface import Kernel, Workload
 from recjax.embeddings.kernels.selection import select_kernel
@@ -55,6 +56,11 @@ class EmbeddingCollection(nnx.Module):
         abstract: Describe the tables as `jax.ShapeDtypeStruct`s and allocate nothing.
         offload_dir: Keeps offloaded rows in a memory-mapped file in this folder, not in memory.
 
+    Attributes:
+        features: As given.
+        plan: Where the tables are; print it.
+        mesh: The devices, as `data` x `model`. A step that uses a mesh must use this one.
+
     Raises:
         InputError: If the plan does not suit the features or devices, or does not fit.
     """
@@ -71,15 +77,17 @@ class EmbeddingCollection(nnx.Module):
         abstract: bool = False,
         offload_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        devices = list(devices or jax.devices())
+        if not isinstance(seed, int | np.integer):
+            raise InputError(f"The seed must be an integer; got {type(seed).__name__}.")
+        devices = list(create_mesh(devices).devices.flat)
         batch_size = _DEFAULT_LOCAL_BATCH_SIZE * len(devices)
         plan = plan or plan_tables(features, batch_size=batch_size, target=devices)
+        check_plan(plan, features)
         if plan.hardware.num_devices != len(devices):
             raise InputError(
                 f"The plan is for {plan.hardware.num_devices} device(s), but there are "
                 f"{len(devices)}."
             )
-        check_plan(plan, features)
         if not abstract:
             check_fit(plan)
         self.features = tuple(features)
@@ -87,7 +95,8 @@ class EmbeddingCollection(nnx.Module):
         self.plan = plan
         self._device_features = device_features(features, plan)
         self.mesh = create_mesh(devices, model_parallel=plan.model_size)
-        packed = needs_packing(plan.hardware.platform) if packed is None else packed
+        if packed is None:  # The plan may have been made on, or for, another kind of machine.
+            packed = needs_packing(plan.hardware.platform) or needs_packing(devices[0].platform)
         self.stacks = tuple(self._bind(stack, kernel, packed) for stack in plan.stacks)
         specs = tables_of(self._device_features)
         self.tables = nnx.List(
@@ -95,7 +104,7 @@ class EmbeddingCollection(nnx.Module):
             for s in self.stacks
         )
         # `nnx.grad` differentiates with respect to parameters only, so it takes one to notice it.
-        self.gradient_guard = nnx.Param(jnp.zeros(()))
+        self.gradient_guard = nnx.Param(jnp.zeros((), jnp.float32))
         self.dynamic = DynamicTables(self, offload_dir) if self.dynamic_stacks else None
         if self.dynamic and not abstract:
             self.dynamic.allocate()
@@ -160,6 +169,7 @@ class EmbeddingCollection(nnx.Module):
             For each feature `float32[batch, dim]`, or `[batch, bag, dim]` if it is not pooled; and
             the route that the update needs.
         """
+        _check_is_mapping(ids)
         for feature, seen in zip(self.features, self._device_features, strict=True):
             if seen.table.name != feature.table.name and seen.ids_key not in ids:
                 raise InputError(
@@ -173,7 +183,8 @@ class EmbeddingCollection(nnx.Module):
         num_ids = {name: each.ids.shape[1] for name, each in bags.items()}
         exchanges = tuple(stack.exchange(num_ids, batch_size) for stack in self.stacks)
         tables = [table.get_value() for table in self.tables]
-        _refuse_gradients(self.gradient_guard.get_value(), tables)
+        refuse_table_gradients((self.gradient_guard.get_value(), tables))
+        refuse_weight_gradients([each.weights for each in bags.values()])
         vectors, trails = zip(
             *(s.lookup(e, t, bags) for s, e, t in zip(self.stacks, exchanges, tables, strict=True)),
             strict=True,
@@ -187,6 +198,7 @@ class EmbeddingCollection(nnx.Module):
 
         Call it on the host's arrays before a compiled step, which narrows `int64` without a word.
         """
+        _check_is_mapping(ids)
         batch_keys.check_ids(self.features, ids)
 
     def row_gradients(
@@ -229,7 +241,7 @@ class EmbeddingCollection(nnx.Module):
         """Returns the table called `name`."""
         specs = tables_of(self.features)
         if name not in specs:
-            raise InputError(f"There is no table {name!r}. {suggest(name, specs)}")
+            raise InputError(f"There is no table {name!r}. {suggest(str(name), specs)}")
         return specs[name]
 
     def pieces(self, table: str) -> Iterator[tuple[int, Piece]]:
@@ -246,19 +258,8 @@ def _is_on_this_host(array: Any) -> bool:
     return not isinstance(array, jax.core.Tracer) and getattr(array, "is_fully_addressable", True)
 
 
-@jax.custom_jvp
-def _refuse_gradients(guard: jax.Array, tables: list[jax.Array]) -> jax.Array:
-    return guard
-
-
-@_refuse_gradients.defjvp
-def _explain_gradients(primals: Any, tangents: Any) -> NoReturn:
-    raise InputError(
-        "Differentiating through an embedding lookup would train no table. Look up outside the "
-        "loss, and differentiate with respect to the activations:\n\n"
-        "    activations, route = embed(batch.ids)\n"
-        "    loss, (grads, activation_grads) = nnx.value_and_grad(loss_fn, argnums=(0, 1))(\n"
-        "        model, activations, batch)\n"
-        "    optimizer.update(model, grads)\n"
-        "    row_optimizer.update(embed, route, activation_grads)"
-    )
+def _check_is_mapping(ids: object) -> None:
+    if not isinstance(ids, Mapping):
+        raise InputError(
+            f"Give a dict of ids by feature, like batch.ids, not {type(ids).__name__}."
+        )

@@ -54,8 +54,8 @@ def table_shapes(
         layouts = layout, *state_layouts(table.optimizer, layout)
         shape = TableShape(
             name,
-            int(table.vocabulary_size),
-            int(table.embedding_dim),
+            table.vocabulary_size,
+            table.embedding_dim,
             bytes_per_row=4 * sum(each.padded_dim for each in layouts),
             bag_sizes=bag_sizes[name],
             group=rules.index(table.optimizer),
@@ -85,6 +85,8 @@ def table_shapes(
 
 def check_plan(plan: Plan, features: Sequence[FeatureSpec]) -> None:
     """Raises `InputError` unless `plan` was made for `features`. Its pools may have grown."""
+    if not isinstance(plan, Plan):
+        raise InputError(f"The plan must come from plan_tables; got {type(plan).__name__}.")
     planned = [placement.table for placement in plan.placements]
     caches = [table for table in planned if table.cache_fraction < 1]
     offloaded = [name for cache in caches for name in cache.members]
@@ -133,6 +135,7 @@ def plan_tables(
     """Places the tables of `features`, without allocating anything.
 
     Args:
+        features: Those of the `EmbeddingCollection` that will take the plan, in the same order.
         batch_size: The global batch to plan for.
         sharding: The strategy and any placements by hand; by default `auto`.
         target: Devices, or a name such as `v5e-256` or `gpu-8`; by default all devices present.
@@ -144,6 +147,8 @@ def plan_tables(
     Returns:
         The best plan or, if none fits, the one that comes nearest, which a collection refuses.
     """
+    if not isinstance(sharding, ShardingConfig | None):
+        raise InputError(f"sharding takes a ShardingConfig(strategy=...), not {sharding!r}.")
     if isinstance(target, str):
         target = Hardware.named(target)
     elif not isinstance(target, Hardware):

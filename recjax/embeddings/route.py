@@ -52,6 +52,13 @@ def join_by_stack(
     route: Route, stacks: Sequence[StackedTables], activation_grads: Mapping[str, jax.Array]
 ) -> list[jax.Array]:
     """Undoes `split_by_feature` for the gradients of its result."""
+    if not isinstance(route, Route) or not isinstance(activation_grads, Mapping):
+        raise InputError(
+            "Give the route from a lookup and then a dict of its activations' gradients; got "
+            f"{type(route).__name__} and {type(activation_grads).__name__}."
+        )
+    if [e.stack for e in route.exchanges] != [stacked.storage.stack for stacked in stacks]:
+        raise InputError("This route comes from another EmbeddingCollection.")
     for name, shape in route.shapes:
         found = activation_grads[name].shape if name in activation_grads else "none"
         if found != shape:

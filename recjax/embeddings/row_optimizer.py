@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from recjax.embeddings import access
 from recjax.embeddings.collection import EmbeddingCollection
-from recjax.embeddings.gradients import RowGradients
+from recjax.embeddings.gradients import RowGradients, check_row_gradients
 from recjax.embeddings.route import Route, join_by_stack
 from recjax.errors import InputError, suggest
 from recjax.sharding.exchange import Exchange, PartialSums, Trail
@@ -25,13 +25,19 @@ class RowOptimizer(nnx.Module):
     """Updates each table of a collection in place, by the rule in its `TableSpec`.
 
     The gradients of a repeated id are summed, across features and devices, and then its row is
-    updated once.
+    updated once. It holds the rules' state, so it serves the one collection that it was made for.
 
     Attributes:
         step: `int32[]`, the number of updates so far, which schedules are read at.
     """
 
     def __init__(self, embed: EmbeddingCollection) -> None:
+        if not isinstance(embed, EmbeddingCollection):
+            raise InputError(
+                f"A RowOptimizer is made from an EmbeddingCollection, not {type(embed).__name__}. "
+                "Its rules, such as recjax.Adagrad(0.05), go into the TableSpecs."
+            )
+        self._contents = _contents(embed)
         abstract = isinstance(embed.tables[0].get_value(), jax.ShapeDtypeStruct)
         step = jnp.zeros(
             (), jnp.int32, device=None if abstract else replicated_sharding(embed.mesh)
@@ -59,8 +65,7 @@ class RowOptimizer(nnx.Module):
 
     def apply(self, embed: EmbeddingCollection, row_grads: RowGradients) -> None:
         """Takes one step from row gradients, which may have been clipped or accumulated."""
-        if row_grads.stacks != embed.stacks:
-            raise InputError("These row gradients belong to another EmbeddingCollection.")
+        check_row_gradients(row_grads, embed.stacks)
         self._take_step(embed, row_grads.exchanges, row_grads.partial_sums)
 
     def _take_step(
@@ -69,6 +74,7 @@ class RowOptimizer(nnx.Module):
         exchanges: Sequence[Exchange],
         gradients: Sequence[tuple[Trail, jax.Array] | PartialSums],
     ) -> None:
+        self._check_owner(embed)
         step = self.step.get_value()
         for index, stack in enumerate(embed.stacks):
             table, state = embed.tables[index], self.states[index]
@@ -96,6 +102,7 @@ class RowOptimizer(nnx.Module):
         self._array(embed, table, state).write(values, ids)
 
     def _array(self, embed: EmbeddingCollection, table: str, state: str) -> access.TableArray:
+        self._check_owner(embed)
         names = [spec.name for spec in embed.table_spec(table).optimizer.state_specs]
         if state not in names:
             advice = suggest(state, names) if names else "Its optimizer keeps none."
@@ -106,3 +113,19 @@ class RowOptimizer(nnx.Module):
             for index, piece in embed.pieces(table)
         ]
         return access.TableArray(embed.table_spec(table), state, holdings, embed.dynamic)
+
+    def _check_owner(self, embed: EmbeddingCollection) -> None:
+        if _contents(embed) != self._contents:
+            raise InputError("This RowOptimizer was made for another EmbeddingCollection.")
+
+
+def _contents(embed: EmbeddingCollection) -> tuple:
+    """Returns what decides the meaning of each number of the state. A pool may grow under it."""
+    return tuple(
+        (
+            tuple(piece.table.members or piece for piece in stacked.storage.stack.pieces),
+            stacked.storage.layout,
+            tuple(spec.name for spec in stacked.rule.state_specs),
+        )
+        for stacked in embed.stacks
+    )

@@ -8,7 +8,9 @@ up; `EveryRowAdam` is the exception.
 import abc
 import dataclasses
 import math
+import numbers
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,29 +28,41 @@ Coefficients = Sequence[jax.Array] | jax.Array
 
 @dataclasses.dataclass(frozen=True)
 class StateSpec:
-    """One array of optimizer state: a number per element or, if `per_row`, per row."""
+    """One `float32` array of a `RowRule`'s state: a number per element or, if `per_row`, a row."""
 
     name: str
     initial_value: float = 0.0
-    per_row: bool = False
+    per_row: bool = dataclasses.field(default=False, kw_only=True)
+
+
+def _option(default: float, *, below: float = math.inf) -> Any:
+    """Declares a keyword of a built-in rule, which takes numbers from 0 up to `below`."""
+    return dataclasses.field(default=default, kw_only=True, metadata={"below": below})
 
 
 @dataclasses.dataclass(frozen=True)
 class RowRule(abc.ABC):
-    """A row optimizer. For one of your own, subclass this as a frozen dataclass.
+    """The `optimizer` of a `TableSpec`, which a `RowOptimizer` applies.
 
-    Tables whose rules are equal can share a stack, so give them the same schedule object.
+    For one of your own, subclass this as a frozen dataclass, and write `update` and, if it keeps
+    any state, `state_specs`. Tables whose rules are equal can share a stack, so give them the same
+    schedule object.
+
+    Attributes:
+        learning_rate: A number, or an Optax schedule: a function of the steps already taken.
     """
 
-    learning_rate: LearningRate
+    learning_rate: LearningRate = dataclasses.field(metadata={"below": math.inf})
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            limit = 1 if field.name in ("b1", "b2") else math.inf
-            if isinstance(value, int | float) and not 0 <= value < limit:
+            value, limit = getattr(self, field.name), field.metadata.get("below")
+            if limit is None or (field.name == "learning_rate" and callable(value)):
+                continue
+            if not isinstance(value, numbers.Real) or not 0 <= float(value) < limit:
+                found = value if isinstance(value, numbers.Real) else type(value).__name__
                 raise InputError(
-                    f"{type(self).__name__}'s {field.name} must be in [0, {limit}); got {value}."
+                    f"{type(self).__name__}'s {field.name} must be in [0, {limit}); got {found}."
                 )
 
     @property
@@ -59,11 +73,12 @@ class RowRule(abc.ABC):
     def coefficients(self, step: jax.Array) -> jax.Array:
         """Returns the `float32[n]` numbers that `update` needs after `step` earlier steps.
 
-        Kernels receive them at run time, so a schedule compiles once.
+        Kernels receive them at run time, so a schedule compiles once. Override it if your rule
+        depends on the step.
         """
         rate = self.learning_rate(step) if callable(self.learning_rate) else self.learning_rate
-        numbers = self._coefficients(jnp.asarray(rate, jnp.float32), step.astype(jnp.float32) + 1)
-        return jnp.stack([jnp.asarray(number, jnp.float32) for number in numbers])
+        values = self._coefficients(jnp.asarray(rate, jnp.float32), step.astype(jnp.float32) + 1)
+        return jnp.stack([jnp.asarray(value, jnp.float32) for value in values])
 
     def _coefficients(self, rate: jax.Array, t: jax.Array) -> tuple[ArrayLike, ...]:
         return (rate,)
@@ -72,7 +87,7 @@ class RowRule(abc.ABC):
     def update(
         self, rows: jax.Array, state: State, grads: jax.Array, coefficients: Coefficients
     ) -> tuple[jax.Array, State]:
-        """Returns new rows and state for distinct rows.
+        """Returns the new rows and a tuple of their new states. Each row must be treated alone.
 
         Args:
             rows: `float32[n, dim]`.
@@ -100,8 +115,8 @@ class SGD(RowRule):
 
 @dataclasses.dataclass(frozen=True)
 class _Accumulating(RowRule):
-    eps: float = dataclasses.field(default=1e-8, kw_only=True)
-    initial_accumulator: float = dataclasses.field(default=0.0, kw_only=True)
+    eps: float = _option(1e-8)
+    initial_accumulator: float = _option(0.0)
 
     def _coefficients(self, rate: jax.Array, t: jax.Array) -> tuple[ArrayLike, ...]:
         return rate, self.eps
@@ -146,9 +161,9 @@ class RowwiseAdagrad(_Accumulating):
 
 @dataclasses.dataclass(frozen=True)
 class _Moments(RowRule):
-    b1: float = dataclasses.field(default=0.9, kw_only=True)
-    b2: float = dataclasses.field(default=0.999, kw_only=True)
-    eps: float = dataclasses.field(default=1e-8, kw_only=True)
+    b1: float = _option(0.9, below=1)
+    b2: float = _option(0.999, below=1)
+    eps: float = _option(1e-8)
 
     @property
     def state_specs(self) -> tuple[StateSpec, ...]:
@@ -226,10 +241,10 @@ class FTRL(RowRule):
     This `z` is the paper's times the rate, so that a schedule may pass through 0.
     """
 
-    l1: float = dataclasses.field(default=0.0, kw_only=True)
-    l2: float = dataclasses.field(default=0.0, kw_only=True)
-    beta: float = dataclasses.field(default=0.0, kw_only=True)
-    initial_accumulator: float = dataclasses.field(default=0.1, kw_only=True)
+    l1: float = _option(0.0)
+    l2: float = _option(0.0)
+    beta: float = _option(0.0)
+    initial_accumulator: float = _option(0.1)
 
     def __post_init__(self) -> None:
         super().__post_init__()

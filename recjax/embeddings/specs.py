@@ -3,9 +3,11 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Sequence
+import operator
+from collections.abc import Collection
 from typing import Literal, get_args
 
+from recjax.embeddings.rule_check import check_rule
 from recjax.embeddings.rules import RowRule
 from recjax.errors import InputError, suggest
 
@@ -14,6 +16,22 @@ TableKind = Literal["static", "hash"]
 Eviction = Literal["lru", "lfu"]
 
 _HASH_INIT_SCALE = 0.01
+
+
+def _normalise(spec: "TableSpec | FeatureSpec", *sizes: str) -> None:
+    """Checks a spec's name, and makes plain integers of sizes such as `1e6` or `ids.max() + 1`."""
+    kind = type(spec).__name__
+    if not isinstance(spec.name, str):
+        raise InputError(f"The first argument of a {kind} is its name; got {spec.name!r}.")
+    for key in sizes:
+        value = getattr(spec, key)
+        is_whole = isinstance(value, float) and value.is_integer()
+        try:
+            object.__setattr__(spec, key, int(value) if is_whole else operator.index(value))
+        except TypeError as error:
+            raise InputError(
+                f"{kind} {spec.name!r} has {key} {value!r}; use an integer."
+            ) from error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,16 +67,19 @@ class TableSpec:
     eviction: Eviction = "lru"
 
     def __post_init__(self) -> None:
+        _normalise(self, "vocabulary_size", "embedding_dim")
         if not 1 <= self.vocabulary_size < 2**31 or self.embedding_dim < 1:
             raise InputError(
                 f"Table {self.name!r} is {self.vocabulary_size} x {self.embedding_dim}; it needs "
                 "from 1 to 2**31 - 1 rows and at least 1 column."
             )
         if not isinstance(self.optimizer, RowRule):
+            found = self.optimizer if isinstance(self.optimizer, type) else type(self.optimizer)
             raise InputError(
-                f"Table {self.name!r} needs a row optimizer such as recjax.Adagrad(0.05), not "
-                f"{type(self.optimizer).__name__}. An Optax schedule can be its learning rate."
+                f"Table {self.name!r} needs a row optimizer with its learning rate, such as "
+                f"recjax.Adagrad(0.05), not {found.__name__}. The rate can be an Optax schedule."
             )
+        check_rule(self.optimizer, self.embedding_dim)
         if self.init_scale is not None and not 0 <= self.init_scale < math.inf:
             raise InputError(
                 f"Table {self.name!r} has init_scale {self.init_scale}; use 0 or more."
@@ -98,6 +119,7 @@ class FeatureSpec:
 
     Attributes:
         name: Unique; the key of its activations.
+        table: What it looks up.
         combiner: How a bag's rows `e`, with weights `w`, become one vector: `sum` is `sum(w * e)`,
             `mean` divides that by `sum(w)` and `sqrtn` by `sqrt(sum(w**2))`. An empty bag gives 0.
             `none` keeps each `w * e`, as `float32[batch, bag, dim]` with zeros for padding.
@@ -113,6 +135,9 @@ class FeatureSpec:
     ids_from: str | None = None
 
     def __post_init__(self) -> None:
+        _normalise(self, "bag_size")
+        if not isinstance(self.table, TableSpec):
+            raise InputError(f"Feature {self.name!r} needs a TableSpec, not {self.table!r}.")
         if self.combiner not in get_args(Combiner):
             raise InputError(
                 f"Feature {self.name!r} has the unknown combiner {self.combiner!r}. "
@@ -136,8 +161,12 @@ class FeatureSpec:
         return (1,) * num_ids if self.combiner == "none" else (num_ids,)
 
 
-def tables_of(features: Sequence[FeatureSpec]) -> dict[str, TableSpec]:
+def tables_of(features: Collection[FeatureSpec]) -> dict[str, TableSpec]:
     """Returns the tables of `features` by name, in order of first use."""
+    if not isinstance(features, Collection) or not all(
+        isinstance(f, FeatureSpec) for f in features
+    ):
+        raise InputError("The features must be a list of FeatureSpecs, each with its table.")
     if not features:
         raise InputError("There are no features; give at least one.")
     tables: dict[str, TableSpec] = {}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -63,11 +63,11 @@ class StackedTables:
         """Returns the vectors of all `uses` side by side, as `float32[batch, vectors * width]`."""
         ids, weights = side_by_side([feature for feature, _ in self.uses], bags)
         with jax.named_scope("lookup"):
-            pooled, trail = self._on_devices(
+            pooled, trail = self.storage.on_devices(
                 functools.partial(exchange.lookup, self._ops),
                 (self.storage.spec, BY_DEVICE, BY_DEVICE),
                 BY_DEVICE,
-            )(table, self._pad(ids, -1), self._pad(weights, 0))
+            )(table, self._pad(ids, -1), self._pad(weights.astype(jnp.float32), 0))
         return pooled[: len(ids)].reshape(len(ids), -1), trail
 
     @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -81,7 +81,7 @@ class StackedTables:
         def on_device(trail: Trail, grads: jax.Array) -> PartialSums:
             return jax.tree.map(lambda x: x[None], exchange.partial_sums(self._ops, trail, grads))
 
-        return self._on_devices(on_device, BY_DEVICE, BY_DEVICE)(trail, self._by_bag(grads))
+        return self.storage.on_devices(on_device, BY_DEVICE, BY_DEVICE)(trail, self._by_bag(grads))
 
     @functools.partial(jax.jit, static_argnums=(0, 1))
     def squared_norm(self, exchange: Exchange, partial_sums: PartialSums) -> jax.Array:
@@ -92,10 +92,10 @@ class StackedTables:
             return total + jnp.sum(sums * sums)
 
         def on_device(partial_sums: PartialSums) -> jax.Array:
-            total = exchange.deliver(self._ops, _own(partial_sums), add_squares, jnp.zeros(()))
+            total = exchange.deliver(self._ops, _own(partial_sums), add_squares, jnp.float32(0))
             return jax.lax.psum(total, MODEL) if self.storage.is_sharded else total
 
-        return self._on_devices(on_device, BY_DEVICE, PartitionSpec())(partial_sums)
+        return self.storage.on_devices(on_device, BY_DEVICE, PartitionSpec())(partial_sums)
 
     @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
     def update(
@@ -124,19 +124,13 @@ class StackedTables:
             gradients = gradients[0], self._by_bag(gradients[1])
         in_specs = self.storage.spec, BY_DEVICE, PartitionSpec()
         with jax.named_scope("update"):
-            return self._on_devices(on_device, in_specs, self.storage.spec)(
+            return self.storage.on_devices(on_device, in_specs, self.storage.spec)(
                 arrays, gradients, self.rule.coefficients(step)
             )
 
     @property
     def _ops(self) -> "_KernelOps":
         return _KernelOps(self.kernel, self.storage.layout)
-
-    def _on_devices(self, function: Callable, in_specs: Any, out_specs: Any) -> Callable:
-        mesh = self.storage.mesh
-        return jax.shard_map(
-            function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
-        )
 
     def _pad(self, array: jax.Array, value: int) -> jax.Array:
         """Pads the batch axis until the devices divide it."""
@@ -189,6 +183,6 @@ class _KernelOps:
 
     def sum_by_row(self, gradients: BagGradients, num_rows: int) -> jax.Array:
         # A step of SGD from zero at a rate of -1 leaves each row holding its sum.
-        zeros = jnp.zeros(self.layout.stored_shape(num_rows))
+        zeros = jnp.zeros(self.layout.stored_shape(num_rows), jnp.float32)
         sums, _ = self.update(zeros, (), gradients, jnp.full(1, -1.0, jnp.float32), SGD(1.0))
         return self.layout.unpack(sums)[:num_rows]

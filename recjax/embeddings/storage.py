@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -61,16 +63,16 @@ class Storage:
             shape, jnp.float32, sharding=NamedSharding(self.mesh, self.spec)
         )
 
+    def on_devices(self, function: Callable, in_specs: Any, out_specs: Any) -> Callable:
+        """Returns `function` of one device's arrays as a function of global ones."""
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )
+
     def full(self, value: float) -> jax.Array:
         """Creates the array on its shards, filled with `value`."""
-        if not self.huge_pages:
-            form = self.abstract()
-            return jnp.full(form.shape, value, form.dtype, device=form.sharding)
-        fill = functools.partial(self._full_shard, value)
-        on_shards = jax.shard_map(
-            fill, mesh=self.mesh, in_specs=(), out_specs=self.spec, check_vma=False
-        )
-        return jax.jit(on_shards, out_shardings=self.abstract().sharding)()
+        fill = self.on_devices(functools.partial(self._full_shard, value), (), self.spec)
+        return jax.jit(fill, out_shardings=self.abstract().sharding)()
 
     def _full_shard(self, value: float) -> jax.Array:
         if self.huge_pages:
@@ -119,9 +121,7 @@ class Storage:
             return jax.lax.fori_loop(0, num_chunks, fill_chunk, self._full_shard(0))
 
         in_specs = self.spec, PartitionSpec(), PartitionSpec()
-        return jax.shard_map(
-            fill_shard, mesh=self.mesh, in_specs=in_specs, out_specs=self.spec, check_vma=False
-        )(stretches, words, steps)
+        return self.on_devices(fill_shard, in_specs, self.spec)(stretches, words, steps)
 
     def read(self, array: jax.Array, shards: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Returns `float32[n, dim]` rows on the host. Every host must make the same call."""
@@ -141,9 +141,7 @@ class Storage:
 
         everywhere = PartitionSpec()
         in_specs = self.spec, everywhere, everywhere
-        return jax.shard_map(
-            read_shard, mesh=self.mesh, in_specs=in_specs, out_specs=everywhere, check_vma=False
-        )(array, shards, rows)
+        return self.on_devices(read_shard, in_specs, everywhere)(array, shards, rows)
 
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
     def _write(self, array: jax.Array, *arguments: jax.Array) -> jax.Array:
@@ -152,9 +150,7 @@ class Storage:
             return self.layout.write(shard, self._own_rows(shards, rows), values)
 
         in_specs = self.spec, PartitionSpec()
-        return jax.shard_map(
-            write_shard, mesh=self.mesh, in_specs=in_specs, out_specs=self.spec, check_vma=False
-        )(array, arguments)
+        return self.on_devices(write_shard, in_specs, self.spec)(array, arguments)
 
     def _own_rows(self, shards: jax.Array, rows: jax.Array) -> jax.Array:
         return jnp.where(shards == (jax.lax.axis_index(MODEL) if self.is_sharded else 0), rows, -1)

@@ -42,7 +42,8 @@ class BagGradients:
     @staticmethod
     def of_rows(ids: jax.Array, grads: jax.Array) -> "BagGradients":
         """Wraps one `float32[n, width]` gradient for each of `int32[n]` ids."""
-        return BagGradients(ids[:, None], jnp.ones((len(ids), 1)), grads[:, None], (1,))
+        weights = jnp.ones((len(ids), 1), jnp.float32)
+        return BagGradients(ids[:, None], weights, grads[:, None], (1,))
 
 
 @jax.tree_util.register_dataclass

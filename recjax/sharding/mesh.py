@@ -38,13 +38,16 @@ def create_mesh(
         devices: The devices to use.
         model_parallel: The size of the `model` axis; by default all devices.
     """
+    given = np.array(jax.devices() if devices is None else devices, object).ravel().tolist()
+    if not given or not all(isinstance(device, jax.Device) for device in given):
+        raise InputError(f"Give a list of devices, such as jax.devices()[:2], not {devices!r}.")
     # In this order, each host's devices hold one consecutive stretch of the batch.
-    ordered = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
+    ordered = sorted(given, key=lambda device: (device.process_index, device.id))
     return Mesh(np.array(ordered).reshape(mesh_shape(len(ordered), model_parallel)), ALL_AXES)
 
 
 def batch_sharding(mesh: Mesh) -> NamedSharding:
-    """Returns the sharding that splits an array's first axis over all devices."""
+    """Returns the sharding that splits a batch's first axis over a collection's `mesh`."""
     return NamedSharding(mesh, BY_DEVICE)
 
 

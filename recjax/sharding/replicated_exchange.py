@@ -51,7 +51,7 @@ class ReplicatedExchange(Exchange):
             return consume(carry, self.gather(local, ALL_AXES))
 
         num_rows = self.stack.rows_per_shard
-        touched = jnp.zeros(num_rows).at[jnp.where(local.ids < 0, num_rows, local.ids)]
+        touched = jnp.zeros(num_rows, jnp.float32).at[jnp.where(local.ids < 0, num_rows, local.ids)]
         dense = touched.set(1.0, mode="drop"), ops.sum_by_row(local, num_rows)
         with jax.named_scope("exchange"):
             counts, sums = jax.lax.psum(dense, ALL_AXES)

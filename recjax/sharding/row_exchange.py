@@ -74,14 +74,14 @@ class RowExchange(Exchange):
             first = index * self.capacity
             wanted = queues.peek(jnp.full(self.model_size, first), self.capacity, fill=-1)
             asked = all_to_all(wanted).reshape(-1, 1)
-            rows = ops.lookup(shard, asked, jnp.ones(asked.shape), (1,))[:, 0]
+            rows = ops.lookup(shard, asked, jnp.ones(asked.shape, jnp.float32), (1,))[:, 0]
             received = ops.store(self.send(all_to_all, rows))
             slots = self._slots(queues, first, first + self.capacity)
             return total + ops.lookup(received, slots, weights, self.bag_sizes)
 
         with jax.named_scope("exchange"):
             longest = jax.lax.pmax(queues.lengths.max(), ALL_AXES)
-        zeros = jnp.zeros((len(ids), len(self.bags), self.stack.width))
+        zeros = jnp.zeros((len(ids), len(self.bags), self.stack.width), jnp.float32)
         pooled = jax.lax.fori_loop(0, -(-longest // self.capacity), one_round, zeros)
         return pooled, (queues, weights)
 
@@ -90,7 +90,9 @@ class RowExchange(Exchange):
         places = jnp.where(queues.ranks < 0, -1, queues.bounds[queues.shards] + queues.ranks)
         size = len(queues.rows)
         sums = ops.sum_by_row(BagGradients(places, weights, grads, self.bag_sizes), size)
-        shards = jnp.searchsorted(queues.bounds[1:], jnp.arange(size), side="right")
+        shards = jnp.searchsorted(
+            queues.bounds[1:], jnp.arange(size, dtype=jnp.int32), side="right"
+        )
         return PartialSums(shards.astype(jnp.int32), queues.rows, sums)
 
     def deliver(
@@ -184,7 +186,8 @@ class RowExchange(Exchange):
         else:
             (owners, distinct), places = find_distinct((shards, rows), limit=limit)
         owners = jnp.where(distinct < 0, self.model_size, owners)
-        bounds = jnp.searchsorted(owners, jnp.arange(self.model_size + 1)).astype(jnp.int32)
+        positions = jnp.arange(self.model_size + 1, dtype=jnp.int32)
+        bounds = jnp.searchsorted(owners, positions).astype(jnp.int32)
         return _Queues(distinct, bounds, shards, jnp.where(places < 0, -1, places - bounds[shards]))
 
     def _slots(self, queues: _Queues, first: jax.Array, stop: jax.Array) -> jax.Array:
