@@ -77,7 +77,10 @@ class RowLayout:
         return places.add(lines, mode="drop", indices_are_sorted=ascending)
 
     def write(self, stored: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
-        """Sets the rows at distinct `int32[n]` ids exactly; those out of range do nothing."""
+        """Sets the rows at distinct `int32[n]` ids exactly; those out of range do nothing.
+
+        A packed value that is NaN or infinite cannot be overwritten: it becomes NaN.
+        """
         if not self.packed:
             return stored.at[self._lines(stored, ids)].set(rows, mode="drop")
         # Distinct rows can share a line, so setting whole lines would lose all but one of them.
