@@ -71,7 +71,7 @@ def side_by_side(
     all_ids = [_present_ids(bags[feature.name]) for feature in features]
     ids = jnp.concatenate(all_ids, axis=1)
     if all(f.combiner in ("sum", "none") and bags[f.name].weights is None for f in features):
-        weights = jnp.ones(ids.shape)
+        weights = jnp.ones(ids.shape, jnp.float32)
     else:
         weights = jnp.concatenate(
             [
@@ -83,7 +83,7 @@ def side_by_side(
     sizes = np.array([feature.table.vocabulary_size for feature in features], np.int32)
     limits = np.repeat(sizes, [each.shape[1] for each in all_ids])[None]
     absent, valid = ids == NO_ID, (ids >= 0) & (ids < limits)
-    weights = jnp.where(valid, weights, jnp.where(absent, 0.0, jnp.nan))
+    weights = jnp.where(valid, weights, jnp.where(absent, 0, np.float32(np.nan)))
     return jnp.where(valid, ids, jnp.where(absent, -1, 0)), weights
 
 

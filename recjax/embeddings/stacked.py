@@ -67,7 +67,7 @@ class StackedTables:
                 functools.partial(exchange.lookup, self._ops),
                 (self.storage.spec, BY_DEVICE, BY_DEVICE),
                 BY_DEVICE,
-            )(table, self._pad(ids, -1), self._pad(weights.astype(jnp.float32), 0))
+            )(table, self._pad(ids, -1), self._pad(weights, 0))
         return pooled[: len(ids)].reshape(len(ids), -1), trail
 
     @functools.partial(jax.jit, static_argnums=(0, 1))

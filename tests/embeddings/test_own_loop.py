@@ -196,3 +196,12 @@ MOMENT = recjax.StateSpec("moment")
 def test_a_users_rule_that_breaks_the_contract_is_refused_at_once(rule, message):
     with pytest.raises(recjax.InputError, match=message):
         features(rule)
+
+
+@pytest.mark.parametrize("kernel", ["xla", "auto"])
+def test_a_lookup_can_be_mapped_over_batches(kernel):
+    embed = collection(kernel=kernel)
+    rows = np.arange(12, dtype=np.float32).reshape(6, 2)
+    embed.write_rows("t", rows)
+    ids = np.int32([[1, 2, 2], [5, 0, 3]])
+    np.testing.assert_array_equal(jax.vmap(lambda x: embed({"f": x})[0]["f"])(ids), rows[ids])

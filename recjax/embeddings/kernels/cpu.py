@@ -53,7 +53,7 @@ def lookup(
     """See `interface.Lookup`."""
     _register()
     pooled = jax.ShapeDtypeStruct((len(ids), len(bag_sizes), layout.dim), jnp.float32)
-    call = jax.ffi.ffi_call("recjax_lookup", pooled)
+    call = jax.ffi.ffi_call("recjax_lookup", pooled, vmap_method="sequential")
     return call(table, ids, weights, bag_sizes=np.array(bag_sizes, np.int32))
 
 
