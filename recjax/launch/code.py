@@ -108,7 +108,7 @@ def _files(folder: pathlib.Path, *names: str) -> Iterator[str]:
 
 
 def _modules(folder: pathlib.Path) -> dict[str, bytes]:
-    names = [name for name in _files(folder, "recjax") if name.endswith(".py")]
+    names = [name for name in _files(folder, "recjax") if name.endswith((".py", ".pyi"))]
     return {name: (folder / name).read_bytes() for name in names}
 
 
