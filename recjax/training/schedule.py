@@ -16,7 +16,7 @@ class ScheduleConfig:
 
     Update `t`, counted from 1, has `t / warmup_steps` of the rate during the warm-up. In the
     `decay_steps` after `decay_start` it has the share of them still to come, to the `decay_power`,
-    but never less than `end_rate`, where it then stays.
+    but never less than `end_rate`, where it then stays. A rate that is below that does not decay.
 
     Attributes:
         decay_start: By default the end of the warm-up.
@@ -40,6 +40,18 @@ class ScheduleConfig:
                 f"decay_start is {self.decay_start}, before the warm-up ends at step "
                 f"{self.warmup_steps}. Start the decay at that step or later."
             )
+        if self.start + self.decay_steps >= 2**31:
+            raise InputError("Steps are counted in 32 bits, so a schedule ends before step 2**31.")
+
+    @property
+    def start(self) -> int:
+        """The last update before the decay."""
+        return self.warmup_steps if self.decay_start is None else self.decay_start
+
+    @property
+    def zero_from(self) -> int | None:
+        """The update from which on the rate is 0, if there is one."""
+        return self.start + self.decay_steps if self.decay_steps and not self.end_rate else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,8 +62,7 @@ class Schedule:
     config: ScheduleConfig
 
     def __call__(self, count: jax.Array) -> jax.Array:
-        config, t = self.config, jnp.asarray(count, jnp.int32) + 1
-        start = config.warmup_steps if config.decay_start is None else config.decay_start
+        config, start, t = self.config, self.config.start, jnp.asarray(count, jnp.int32) + 1
         most = jnp.where(t < start, config.plateau, 1.0)
         warmed = t.astype(jnp.float32) / max(config.warmup_steps, 1)
         rate = self.peak_rate * jnp.minimum(warmed, most)
@@ -59,4 +70,5 @@ class Schedule:
             return rate
         left = jnp.maximum(start + config.decay_steps - t, 0).astype(jnp.float32)
         decayed = self.peak_rate * (left / config.decay_steps) ** config.decay_power
-        return jnp.where(t > start, jnp.maximum(decayed, config.end_rate), rate)
+        least = min(config.end_rate, self.peak_rate)
+        return jnp.where(t > start, jnp.maximum(decayed, least), rate)

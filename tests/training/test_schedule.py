@@ -25,6 +25,7 @@ def rates(count, **settings):
             {"warmup_steps": 4, "decay_start": 6, "decay_steps": 2, "plateau": 0.75},
             [0.5, 1, 1.5, 1.5, 1.5, 2, 0.5, 0],
         ),
+        ({"decay_steps": 2, "end_rate": 3.0}, [2, 2, 2]),
     ],
 )
 def test_rates_of_the_first_updates(settings, expected):
@@ -34,6 +35,16 @@ def test_rates_of_the_first_updates(settings, expected):
 def test_the_decay_is_exact_past_the_integers_of_float32():
     schedule = Schedule(1.0, ScheduleConfig(decay_start=2**25, decay_steps=4, decay_power=1))
     assert schedule(jnp.arange(2**25 - 1, 2**25 + 3)).tolist() == [1, 0.75, 0.5, 0.25]
+
+
+def test_a_frozen_table_stays_frozen_under_an_end_rate():
+    assert not Schedule(0.0, ScheduleConfig(decay_steps=2, end_rate=0.1))(jnp.arange(4)).any()
+
+
+def test_the_first_update_without_a_rate_is_known():
+    settings = {"warmup_steps": 2, "decay_steps": 3}
+    assert ScheduleConfig(**settings).zero_from == 1 + rates(9, **settings).tolist().index(0)
+    assert ScheduleConfig(**settings, end_rate=0.1).zero_from is None
 
 
 def test_equal_schedules_are_one_key():
