@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from recjax.data import DataConfig
+from recjax.errors import InputError
 from recjax.sharding.config import ShardingConfig
 from recjax.training.checkpoint_config import CheckpointConfig
 from recjax.training.loss import LossConfig
@@ -69,3 +70,7 @@ class RunConfig:
     sharding: ShardingConfig = dataclasses.field(default_factory=ShardingConfig)
 
     __pydantic_config__ = {"extra": "forbid", "allow_inf_nan": False}  # noqa: RUF012
+
+    def __post_init__(self) -> None:
+        if self.checkpoint.patience and not self.eval.every:
+            raise InputError("checkpoint.patience counts evaluations, so it needs an eval.every.")

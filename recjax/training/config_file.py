@@ -6,16 +6,20 @@ import functools
 import importlib.resources
 import json
 import os
+import re
 import tomllib
-import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pydantic
-from etils import epath
 
 from recjax.errors import InputError, suggest
+from recjax.paths import absolute
 from recjax.training.config import RunConfig
+from recjax.training.config_keys import explain, keys_at
+
+# A part of a dotted key. As in TOML, quotes keep a name with dots whole.
+_NAME = re.compile(r"\"[^\"]*\"|'[^']*'|[^.]+")
 
 
 def builtin_configs() -> dict[str, Any]:
@@ -36,14 +40,18 @@ def load_config(name_or_file: str | os.PathLike[str], overrides: Sequence[str] =
         InputError: For an unknown key, with the nearest known one, or a value that is not allowed.
     """
     name, builtin = os.fspath(name_or_file), builtin_configs()
-    file = builtin.get(name) or epath.Path(name)
+    file = builtin.get(name) or absolute(name)
     if name not in builtin and (not file.exists() or file.is_dir()):
+        if file.is_dir() and (saved := file / "config.json").exists():
+            raise InputError(f"{name} is a folder. Give a config's file, such as {saved}.")
         raise InputError(f"There is no config file or built-in {name!r}. {suggest(name, builtin)}")
     try:
         text = file.read_bytes().decode("utf-8-sig")
         settings = json.loads(text) if name.endswith(".json") else tomllib.loads(text)
     except ValueError as error:
         raise InputError(f"Cannot read {name}: {error}") from error
+    if not isinstance(settings, dict):
+        raise InputError(f"Cannot read {name}: it does not hold a table of settings.")
     return config_from_dict(settings, overrides, source=name)
 
 
@@ -51,6 +59,8 @@ def config_from_dict(
     settings: Mapping[str, Any], overrides: Sequence[str] = (), *, source: str = "the config"
 ) -> RunConfig:
     """Checks nested settings, after `overrides` as in `load_config`, and fills in the defaults."""
+    if isinstance(overrides, str | Mapping):
+        raise InputError(f'Overrides are a list such as ["train.steps=100"]; got {overrides!r}.')
     settings = copy.deepcopy(dict(settings))
     for override in overrides:
         _apply_override(settings, override)
@@ -58,8 +68,7 @@ def config_from_dict(
         # Strict on JSON, so that a list fills a tuple but `true` or "5" is not taken for a number.
         return _adapter().validate_json(json.dumps(settings, default=str), strict=True)
     except pydantic.ValidationError as error:
-        problems = dict(reversed([_describe(problem) for problem in error.errors()]))
-        raise InputError(f"In {source}: {' '.join(reversed(problems.values()))}") from error
+        raise InputError(f"In {source}: {explain(error)}") from error
 
 
 def config_to_dict(config: RunConfig) -> dict[str, Any]:
@@ -73,56 +82,29 @@ def _adapter() -> pydantic.TypeAdapter[RunConfig]:
 
 
 def _apply_override(settings: dict[str, Any], override: str) -> None:
-    key, equals, text = override.partition("=")
-    if not equals or not key.strip():
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not equals or not key:
         raise InputError(f"--set takes KEY=VALUE, such as train.steps=100; got {override!r}.")
+    *parents, last = (name.strip("\"'") for name in _NAME.findall(key) or [key])
+    table, kind = settings, keys_at(parents).get(last)
+    for parent in parents:
+        if table.get(parent) is None:
+            if text == "none" and kind:
+                return
+            table[parent] = {}
+        table = table[parent]
+        if not isinstance(table, dict):
+            raise InputError(f"Cannot set {key}: {parent} is not a table. Set {parent} as a whole.")
+    if text == "none" and (kind or last in table):
+        table.pop(last, None)
+    else:
+        table[last] = _parse_value(text, is_text=kind in (str, str | None))
+
+
+def _parse_value(text: str, *, is_text: bool) -> Any:
+    """A folder or a column may have a name such as `2024`, which TOML reads as something else."""
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
-        value = text.strip()
-    *parents, last = key.strip().split(".")
-    for parent in parents:
-        if settings.get(parent) is None:
-            settings[parent] = {}
-        settings = settings[parent]
-        if not isinstance(settings, dict):
-            raise InputError(f"Cannot set {key}: {parent} is not a table. Set {parent} as a whole.")
-    if text.strip() == "none" and last in _keys_at(parents):
-        settings.pop(last, None)
-    else:
-        settings[last] = value
-
-
-def _describe(problem: Any) -> tuple[str, str]:
-    """Returns the key that a validation error is about, and a sentence for it."""
-    # Pydantic adds the member of a union that it tried, such as `tuple[str, ...]`, to the path.
-    path = [
-        p for p in problem["loc"] if not (isinstance(p, str) and ("[" in p or p in _TYPE_NAMES))
-    ]
-    key = ".".join(map(str, path))
-    if problem["type"] in ("unexpected_keyword_argument", "extra_forbidden"):
-        return key, f"unknown key {key}. {suggest(str(path[-1]), _keys_at(path[:-1]))}"
-    if problem["type"] == "value_error":
-        return key, f"[{key}] {problem['ctx']['error']}"
-    if problem["type"] in ("missing", "missing_argument"):
-        return key, f"{key} is missing."
-    return key, f"{key} is {problem['input']!r}. {problem['msg']}."
-
-
-_TYPE_NAMES = ("int", "float", "str", "bool", "constrained-int", "constrained-float")
-
-
-def _keys_at(path: Sequence[str | int]) -> list[str]:
-    """Returns the keys of the table at `path`; list indices and table names in it are skipped."""
-    fields = typing.get_type_hints(RunConfig)
-    for part in path:
-        if part in fields:
-            fields = typing.get_type_hints(next(_dataclasses_in(fields[str(part)]), object))
-    return [name for name in fields if not name.startswith("_")]
-
-
-def _dataclasses_in(annotation: Any) -> Iterator[Any]:
-    if dataclasses.is_dataclass(annotation):
-        yield annotation
-    for argument in typing.get_args(annotation):
-        yield from _dataclasses_in(argument)
+        return text
+    return text if is_text and not isinstance(value, str) else value

@@ -43,9 +43,12 @@ class ModelConfig:
     deep: tuple[str, ...] | Literal["all"] | None = None
 
     def __post_init__(self) -> None:
-        for key in set().union(*_OWN_KEYS.values()) - set(_OWN_KEYS[self.kind]):
+        for key in sorted(set().union(*_OWN_KEYS.values()) - set(_OWN_KEYS[self.kind])):
             if getattr(self, key) != getattr(ModelConfig, key):
-                raise InputError(f"A {self.kind} model has no {key}; remove it or change the kind.")
+                raise InputError(
+                    f"A {self.kind} model has no {key}. Remove it, as with --set model.{key}=none, "
+                    "or change the kind."
+                )
 
 
 def build_model(

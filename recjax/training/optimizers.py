@@ -11,6 +11,8 @@ from recjax.embeddings import rules
 from recjax.errors import InputError
 from recjax.training.schedule import Schedule, ScheduleConfig
 
+Kind = Literal["sgd", "adagrad", "rowwise_adagrad", "adam", "every_row_adam", "ftrl"]
+
 _RULES: dict[str, type[rules.RowRule]] = {
     "sgd": rules.SGD,
     "adagrad": rules.Adagrad,
@@ -25,7 +27,7 @@ _RULES: dict[str, type[rules.RowRule]] = {
 class OptimizerConfig:
     """A rule of `recjax.embeddings.rules` and its options; those left out keep its defaults."""
 
-    kind: Literal["sgd", "adagrad", "rowwise_adagrad", "adam", "every_row_adam", "ftrl"] = "sgd"
+    kind: Kind = "sgd"
     learning_rate: float = 0.01
     eps: float | None = None
     initial_accumulator: float | None = None
@@ -53,6 +55,14 @@ class OptimizerConfig:
         """Returns the same formula for dense parameters; row-wise Adagrad becomes Adagrad."""
         kind = "adagrad" if self.kind == "rowwise_adagrad" else self.kind
         return _as_optax(dataclasses.replace(self, kind=kind).row_rule(schedule))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TableOptimizerConfig(OptimizerConfig):
+    """Replaces the run's as a whole. With defaults, a rate alone would turn Adam into SGD."""
+
+    kind: Kind = dataclasses.field()
+    learning_rate: float = dataclasses.field()
 
 
 def _as_optax(rule: rules.RowRule) -> optax.GradientTransformation:

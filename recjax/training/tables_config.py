@@ -11,7 +11,7 @@ from recjax.data.schema import SparseColumn
 from recjax.embeddings.specs import Eviction, FeatureSpec, TableKind, TableSpec
 from recjax.errors import InputError, suggest
 from recjax.training.model_config import ModelConfig
-from recjax.training.optimizers import OptimizerConfig
+from recjax.training.optimizers import OptimizerConfig, TableOptimizerConfig
 from recjax.training.schedule import ScheduleConfig
 
 
@@ -22,7 +22,7 @@ class TableConfig:
     dim: PositiveInt | None = None
     combiner: Literal["sum", "mean", "sqrtn"] | None = None
     init_scale: NonNegativeFloat | None = None
-    optimizer: OptimizerConfig | None = None
+    optimizer: TableOptimizerConfig | None = None
     initial_rows: PositiveInt | None = None
     admit_after: PositiveInt | None = None
     expire_after: PositiveInt | None = None
@@ -49,7 +49,7 @@ class EmbeddingsConfig:
     dim: PositiveInt = 16
     combiner: Literal["sum", "mean", "sqrtn"] = "sum"
     init_scale: NonNegativeFloat | None = None
-    optimizer: OptimizerConfig | None = None
+    optimizer: TableOptimizerConfig | None = None
     kernel: Literal["auto", "xla", "cpu", "pallas_tpu", "pallas_gpu"] = "auto"
     kind: TableKind = "static"
     initial_rows: PositiveInt | None = None

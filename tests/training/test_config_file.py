@@ -50,6 +50,51 @@ def test_overrides_are_toml_or_bare_words():
     )
 
 
+@pytest.mark.parametrize("name", ["2024", "2024-01-02T10:00:00", "1e3", "true", "1#2"])
+def test_a_name_that_looks_like_another_value_stays_text(name):
+    for text in name, f"'{name}'":
+        config = recjax.load_config("demo", [f"checkpoint.warm_start={text}"])
+        assert config.checkpoint.warm_start == name
+
+
+def test_a_tables_name_may_be_quoted():
+    names = "'a.b'", '"C1:wide"', "C2:wide"
+    config = recjax.load_config("demo", [f"embeddings.tables.{name}.dim=2" for name in names])
+    assert list(config.embeddings.tables) == ["a.b", "C1:wide", "C2:wide"]
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["embeddings.optimizer.learning_rate=none"],
+        ["embeddings.tables.C1.dim=2", "embeddings.tables.C1=none"],
+        ["sharding.placements.C1=replicated", "sharding.placements.C1=none"],
+    ],
+)
+def test_none_leaves_nothing_behind(overrides):
+    assert recjax.load_config("demo", overrides) == recjax.load_config("demo")
+
+
+@pytest.mark.parametrize("overrides", ["train.steps=1", {"train.steps": 1}])
+def test_overrides_are_a_list(overrides):
+    with pytest.raises(recjax.InputError, match="Overrides are a list"):
+        recjax.load_config("demo", overrides)
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "run.toml").write_text(DEMO)
+    assert recjax.load_config("~/run.toml") == recjax.load_config("demo")
+
+
+def test_json_that_is_no_table_and_a_folder_are_named(tmp_path):
+    (tmp_path / "config.json").write_text("[1]")
+    with pytest.raises(recjax.InputError, match="does not hold a table of settings"):
+        recjax.load_config(tmp_path / "config.json")
+    with pytest.raises(recjax.InputError, match=r"is a folder.*config\.json"):
+        recjax.load_config(tmp_path)
+
+
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     (tmp_path / "run.toml").write_text(DEMO, encoding="utf-8-sig", newline="\r\n")
     assert recjax.load_config(tmp_path / "run.toml") == recjax.load_config("demo")
@@ -69,6 +114,17 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         ("model.cross_rank=4", "A dlrm model has no cross_rank"),
         ("sharding.strategy=rows", "sharding.strategy is 'rows'"),
         ("train.batch_size.x=1", "batch_size is not a table"),
+        ("steps=1", "unknown key steps. Did you mean 'train.steps'?"),
+        ("train.seed=1", "seed belongs to no table"),
+        ("train.stpes=none", "unknown key train.stpes"),
+        (".=1", "unknown key"),
+        ("optimizer.learning_rate=.01", "is '.01'. It should be a number such as 0.01"),
+        ("data.shuffle=False", "It should be true or false."),
+        ("optimizer=adam", "It should be a table with keys such as optimizer.kind."),
+        ("embeddings.cache_fraction=half", "1e-3, or 'auto'."),
+        ("embeddings.optimizer.learning_rate=0.1", "embeddings.optimizer.kind is missing"),
+        ("embeddings.wide.optimizer.kind=ftrl", "wide.optimizer.learning_rate is missing"),
+        ("schedule.decay_steps=10000000000", "before step 2**31"),
     ],
 )
 def test_a_mistake_is_named(override, message):

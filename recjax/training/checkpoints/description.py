@@ -57,6 +57,11 @@ class TableForm:
         size = None if table.kind == "hash" else int(table.vocabulary_size)
         return cls(table.kind, size, int(table.embedding_dim), state_widths(table))
 
+    def __str__(self) -> str:
+        if self.vocabulary_size is None:
+            return f"a hash table of width {self.embedding_dim}"
+        return f"{self.vocabulary_size:,} rows of width {self.embedding_dim}"
+
 
 @dataclasses.dataclass(frozen=True)
 class Description:

@@ -10,7 +10,7 @@ from etils import epath
 from flax import nnx
 
 from recjax.embeddings.dynamic import saving as dynamic
-from recjax.embeddings.specs import tables_of
+from recjax.embeddings.specs import TableSpec, tables_of
 from recjax.errors import InputError
 from recjax.sharding.estimate import check_fit
 from recjax.training.checkpoints import dense, folder, table_files
@@ -35,12 +35,13 @@ def restore(checkpoint: epath.Path, blueprint: Blueprint, **placement: Any) -> T
     """
     saved, state = describe(checkpoint), blueprint.create_state(**placement, abstract=True)
     check_fit(state.embed.plan)
-    forms = {name: TableForm.of(table) for name, table in tables_of(state.embed.features).items()}
-    _check_same(checkpoint, "table", saved.tables, forms)
+    _check_tables(checkpoint, saved, tables_of(state.embed.features))
     with explained_damage(checkpoint):
         arrays, variables = dense.read(checkpoint, saved.dense_crc32), dense.variables(state)
     shapes = {name: each.get_value().shape for name, each in variables.items()}
-    _check_same(checkpoint, "array", {name: each.shape for name, each in arrays.items()}, shapes)
+    _check_dense(
+        checkpoint, saved, blueprint, {name: each.shape for name, each in arrays.items()}, shapes
+    )
 
     for name, array in arrays.items():
         dense.assign(variables[name], array)
@@ -77,6 +78,44 @@ def explained_damage(checkpoint: epath.Path) -> Iterator[None]:
         raise InputError(
             f"{error} Nothing was changed. Copy {checkpoint} again, or move it away to {cure}."
         ) from error
+
+
+def _check_tables(
+    checkpoint: epath.Path, saved: Description, tables: Mapping[str, TableSpec]
+) -> None:
+    forms = {name: TableForm.of(table) for name, table in tables.items()}
+    then, now = ({name: str(form) for name, form in each.items()} for each in (saved.tables, forms))
+    _check_same(checkpoint, "table", then, now)
+    for name, form in forms.items():
+        if form.states != saved.tables[name].states:
+            deep, wide = saved.blueprint.specs()
+            old, new = (type(t[name].optimizer).__name__ for t in (tables_of(deep + wide), tables))
+            raise _other_optimizer(checkpoint, saved, f"Table {name!r}", old, new)
+
+
+def _check_dense(
+    checkpoint: epath.Path,
+    saved: Description,
+    blueprint: Blueprint,
+    then: Mapping[str, tuple[int, ...]],
+    now: Mapping[str, tuple[int, ...]],
+) -> None:
+    weights = ({k: v for k, v in each.items() if k.startswith("model.")} for each in (then, now))
+    _check_same(checkpoint, "array", *weights)
+    if then != now:
+        old, new = (each.config.optimizer.kind for each in (saved.blueprint, blueprint))
+        raise _other_optimizer(checkpoint, saved, "The dense model", old, new)
+
+
+def _other_optimizer(
+    checkpoint: epath.Path, saved: Description, part: str, old: str, new: str
+) -> InputError:
+    again = "import the weights again with this config, or " if saved.progress.data is None else ""
+    return InputError(
+        f"{part} was saved for the optimizer {old} in {checkpoint}, but this run has {new}, which "
+        f"keeps other state. To change it, {again}train in a new work folder with "
+        "checkpoint.warm_start."
+    )
 
 
 def _check_same(

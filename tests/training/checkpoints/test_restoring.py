@@ -27,7 +27,7 @@ from tests.training.checkpoints.runs import assert_same_model, contents, names_i
 MODEL = (
     "embeddings.dim=6",
     "model.bottom=[6]",
-    "embeddings.tables.C2.optimizer={kind='rowwise_adagrad'}",
+    "embeddings.tables.C2.optimizer={kind='rowwise_adagrad', learning_rate=0.01}",
 )
 BY_HAND = "sharding.placements={C1=[[3, 0], [1]], C2='row_wise', C3='replicated'}"
 
@@ -194,13 +194,27 @@ def test_a_later_format_is_not_called_damage(copied):
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("optimizer={kind='adam'}", "table 'C1' is .*accumulator.* here"),
+        (
+            "optimizer={kind='adam'}",
+            "Table 'C1' was saved for the optimizer Adagrad in .* has Adam, .* import the weights",
+        ),
+        (
+            "data.categorical=[{count=3, vocabulary_size=[2000, 97, 3], bag_size=[1, 2, 1]}]",
+            "table 'C1' is 211 rows of width 6 in .* but 2,000 rows of width 6 here",
+        ),
         ("model.top=[5, 1]", r"array 'model.top.layers.0.bias' is \(4,\) in .* but \(5,\) here"),
     ],
 )
 def test_another_model_is_refused(saved, setting, message):
     with pytest.raises(InputError, match=message):
         restoring.restore(Workdir(saved[0]).checkpoint(), blueprint(BY_HAND, setting))
+
+
+def test_another_dense_optimizer_is_named(saved):
+    tables_as_before = "embeddings.optimizer={kind='adagrad', learning_rate=0.1}"
+    other = blueprint(BY_HAND, tables_as_before, "optimizer={kind='sgd'}")
+    with pytest.raises(InputError, match=r"dense model was saved for .* adagrad in .* has sgd,"):
+        restoring.restore(Workdir(saved[0]).checkpoint(), other)
 
 
 def test_a_step_that_is_not_there_is_named(saved, tmp_path):
