@@ -9,6 +9,10 @@ from recjax.user_cache import cache_folder
 
 if TYPE_CHECKING:
     from recjax.training.config import RunConfig
+    from recjax.training.workdir import Step
+
+DATA_HELP = "A raw file, a folder, a glob, the output of preprocess, or 'synthetic'."
+_ONE_SETTING = "A setting of the config is given as --set KEY=VALUE, with a --set for each."
 
 
 def parse(values: flags.FlagValues, argv: list[str], usage: str | None) -> None:
@@ -18,27 +22,45 @@ def parse(values: flags.FlagValues, argv: list[str], usage: str | None) -> None:
         for name in sorted(values):
             default = values[name].default
             suffix = f" (default: {default})" if default not in (None, [], False) else ""
-            print(flags.text_wrap(f"--{name}: {values[name].help}{suffix}", 100, "      ", "  "))
+            print(flags.text_wrap(f"--{name}: {_help(values[name])}{suffix}", 100, "      ", "  "))
         raise SystemExit(0)
     values.unparse_flags()
     try:
         extra = values(["recjax", *argv])[1:]
+    except flags.UnrecognizedFlagError as error:
+        is_setting = "set" in values and "Did you mean" not in str(error)
+        raise InputError(f"{error}. {_ONE_SETTING}" if is_setting else str(error)) from error
     except flags.Error as error:
         raise InputError(str(error)) from error
     if extra:
-        raise InputError(
-            f"Unexpected argument {extra[0]!r}. Flags look like --name=value; quote a glob."
-        )
+        is_setting = "=" in extra[0] and "set" in values
+        hint = _ONE_SETTING if is_setting else "Flags look like --name=value; quote a glob."
+        raise InputError(f"Unexpected argument {extra[0]!r}. {hint}")
+    for name in values:
+        # So an unset shell variable does not stand for the default.
+        if values[name].present and values[name].value == "":
+            raise InputError(f"--{name} is empty: {_help(values[name])}")
+        # absl would keep the last, and so leave out the other rows.
+        if name in ("data", "input") and values[name].present > 1:
+            raise InputError(f"--{name} is given twice. For several files give a folder or a glob.")
 
 
 def require(values: flags.FlagValues, *names: str) -> None:
     for name in names:
         if not values[name].value:
-            raise InputError(f"--{name} is required: {values[name].help}")
+            raise InputError(f"--{name} is required: {_help(values[name])}")
+
+
+def _help(flag: flags.Flag) -> str:
+    # absl appends a line to the help of a flag that can be repeated.
+    text, repeats, _ = (flag.help or "").partition(";\n")
+    return f"{text} It can be repeated." if repeats else text
 
 
 def define_config_flags(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("config", None, "A built-in config's name, or a TOML file.", values)
+    flags.DEFINE_string(
+        "config", None, "A built-in config's name, such as demo, or a TOML file.", values
+    )
     flags.DEFINE_multi_string("set", [], "KEY=VALUE, replacing a setting of the config.", values)
 
 
@@ -47,6 +69,20 @@ def load_config(values: flags.FlagValues) -> "RunConfig":
     from recjax.training import config_file
 
     return config_file.load_config(values.config, values.set)
+
+
+def define_step_flag(values: flags.FlagValues) -> None:
+    flags.DEFINE_string(
+        "step", None, "The checkpoint: a number or 'best'; by default the latest.", values
+    )
+
+
+def step(values: flags.FlagValues) -> "Step":
+    if values.step in (None, "best"):
+        return values.step
+    if not values.step.isdecimal():
+        raise InputError(f"--step takes a number or 'best'; got {values.step!r}.")
+    return int(values.step)
 
 
 def define_device_flags(values: flags.FlagValues) -> None:

@@ -1,6 +1,6 @@
 """Finds the command, runs it, and turns a user's mistake into one message and status 2."""
 
-import importlib
+import importlib.metadata
 import logging
 import os
 import pkgutil
@@ -24,6 +24,11 @@ def _commands() -> dict[str, ModuleType]:
 def run(argv: list[str]) -> int:
     """Runs `recjax` with the arguments `argv`, and returns its exit status."""
     known = _commands()
+    if argv == ["--version"]:
+        print("recjax", importlib.metadata.version("recjax"))
+        return 0
+    if len(argv) > 1 and argv[0] == "help":
+        argv = [argv[1], "--help"]
     if not argv or argv[0] in ("-h", "--help", "help"):
         print("Usage: recjax COMMAND [FLAGS]; recjax COMMAND --help lists the flags.\n")
         for name, module in known.items():

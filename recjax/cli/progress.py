@@ -3,7 +3,7 @@
 import collections
 import datetime
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import jax
 from flax import nnx
@@ -12,8 +12,11 @@ from rich.console import Console
 from rich.table import Table
 
 from recjax.data import PreparedData
-from recjax.sharding.estimate import format_bytes
+from recjax.display import format_bytes
+from recjax.embeddings.collection import EmbeddingCollection
+from recjax.embeddings.specs import tables_of
 from recjax.training.checkpoints.warm_start import WarmStart
+from recjax.training.config import RunConfig
 from recjax.training.metrics import Metrics
 from recjax.training.observers import Observer
 from recjax.training.state import TrainState
@@ -21,26 +24,40 @@ from recjax.training.state import TrainState
 _SECONDS_BETWEEN_LINES = 10
 
 
-def create_console() -> Console:
-    """Returns a console that prints names and paths as they are, never as markup."""
-    return Console(markup=False, highlight=False, emoji=False)
+def _table_rows(embed: EmbeddingCollection) -> Iterator[tuple[str, ...]]:
+    """Yields a row for each set of tables that are alike, however they are cut up or pooled."""
+    specs = tables_of(embed.features)
+    kernels = {
+        piece.table.name: stacked.kernel.name
+        for stacked in embed.stacks
+        for piece in stacked.storage.stack.pieces
+    }
+    alike = collections.defaultdict(list)
+    for placement in embed.plan.placements:
+        shape = placement.table
+        placed = "sharded" if placement.positions else "replicated"
+        if shape.cache_fraction < 1:
+            placed = f"offloaded, {100 * shape.cache_fraction:.3g}% cached"
+        for spec in (specs[name] for name in shape.members or [shape.name]):
+            notes = f"{type(spec.optimizer).__name__}, {placed}, {kernels[shape.name]} kernel"
+            alike[spec.kind, shape.width, shape.bytes_per_row, notes].append(spec.vocabulary_size)
+    for (kind, width, bytes_per_row, notes), sizes in alike.items():
+        rows = sum(sizes)
+        yield (
+            f"{len(sizes)} {'hash ' * (kind == 'hash')}table(s)",
+            f"{rows:,} x {width}",
+            f"{rows * width:,}",
+            format_bytes(rows * bytes_per_row),
+            f"room to start with; {notes}" if kind == "hash" else notes,
+        )
 
 
 def summary(state: TrainState) -> Table:
     """Returns the parts of a model, with their shapes and sizes."""
     table = Table("Part", "Shape", "Parameters", "Memory", "Notes", box=box.SIMPLE_HEAD)
     table.columns[2].justify = table.columns[3].justify = "right"
-    for stacked in state.embed.stacks:
-        stack = stacked.storage.stack
-        rows = sum(piece.table.num_rows for piece in stack.pieces)
-        placed = "replicated" if stack.exchange == "replicated" else "sharded"
-        table.add_row(
-            f"{len(stack.pieces)} table(s)",
-            f"{rows:,} x {stack.width}",
-            f"{rows * stack.width:,}",
-            format_bytes(rows * stack.bytes_per_row),
-            f"{type(stacked.rule).__name__}, {placed}, {stacked.kernel.name} kernel",
-        )
+    for cells in _table_rows(state.embed):
+        table.add_row(*cells)
     layers = collections.defaultdict(list)
     for path, module in nnx.iter_modules(state.model):
         if isinstance(module, nnx.Linear):
@@ -55,9 +72,10 @@ def summary(state: TrainState) -> Table:
 class TerminalProgress(Observer):
     """Shows a bar on a terminal, and otherwise a line every few seconds."""
 
-    def __init__(self, batch_size: int) -> None:
-        self._batch_size = batch_size
-        self._console = create_console()
+    def __init__(self, config: RunConfig) -> None:
+        self._batch_size, self._zero_from = config.train.batch_size, config.schedule.zero_from
+        # Names and paths are printed as they are, never as markup.
+        self._console = Console(markup=False, highlight=False, emoji=False)
         self._bar = progress.Progress(
             progress.BarColumn(),
             progress.TextColumn("{task.description}"),
@@ -68,6 +86,7 @@ class TerminalProgress(Observer):
         )
         self._last_line = time.monotonic()
         self._last_update = 0.0
+        self._speed: float | None = None
 
     def on_warm_start(self, warm_start: WarmStart) -> None:
         self._say(f"Warm start: {len(warm_start.taken)} part(s) from {warm_start.checkpoint}")
@@ -87,20 +106,25 @@ class TerminalProgress(Observer):
             self._say(f"The run has already reached step {step:,}; raise train.steps to go on")
         elif step:
             self._say(f"Resuming from step {step:,}")
+        if self._zero_from and last_step > max(step, self._zero_from):
+            self._say(
+                f"Warning: the learning rate is 0 from step {self._zero_from:,} on, so later steps "
+                "learn nothing. Raise schedule.decay_steps, or set schedule.end_rate."
+            )
         self._task = self._bar.add_task("compiling", total=last_step, completed=step)
         self._bar.start()
 
     def on_step(self, step: int, loss: float, samples_per_second: float | None) -> None:
+        self._speed = samples_per_second
         if (now := time.monotonic()) - self._last_update > 0.25:
             self._last_update = now
-            description = self._describe(step, loss, samples_per_second)
-            self._bar.update(self._task, completed=step, description=description)
+            self._bar.update(self._task, completed=step, description=self._describe(step, loss))
 
     def on_log(self, step: int, values: Mapping[str, float]) -> None:
         is_due = time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
         if step == self._last_step or (is_due and self._bar.disable):
             self._last_line = time.monotonic()
-            self._say(self._describe(step, values["loss"], values.get("samples_per_second")))
+            self._say(self._describe(step, values["loss"]))
 
     def on_eval(self, step: int, metrics: Metrics) -> None:
         self._say(f"step {step:,}: {metrics}")
@@ -115,8 +139,9 @@ class TerminalProgress(Observer):
     def _say(self, line: str) -> None:
         self._console.print(line, soft_wrap=True)
 
-    def _describe(self, step: int, loss: float, speed: float | None) -> str:
-        text = f"step {step:,} of {self._last_step:,}: loss {loss:.4f}"
+    def _describe(self, step: int, loss: float) -> str:
+        """The speed is the whole run's, as in `result.json`: that of a few steps is erratic."""
+        speed, text = self._speed, f"step {step:,} of {self._last_step:,}: loss {loss:.4f}"
         if not speed:
             return text
         seconds = round((self._last_step - step) * self._batch_size / speed)

@@ -49,18 +49,19 @@ def evaluate(workdir: str | os.PathLike[str], data: Any, *, step: Step = None) -
 
     Args:
         workdir: The work folder of a run.
-        data: Raw files or a data frame; the output of `preprocess`, whose held-out rows are
-            taken; or `synthetic`, for the held-out rows of a run on generated data.
+        data: Raw files or a data frame, of which all rows count, even those that were trained on;
+            the output of `preprocess`, whose held-out rows are taken; or `synthetic`, for the
+            held-out rows of a run on generated data.
         step: The checkpoint: a number or `"best"`; by default the latest.
     """
     run = load_run(workdir, step=step)
     config = run.blueprint.config
     with tempfile.TemporaryDirectory() as cache_dir:
         if (run.transform is None) != (isinstance(data, str) and data == "synthetic"):
-            kind = "synthetic" if run.transform is None else "real"
-            raise InputError(
-                f"The run in {workdir} was trained on {kind} data; evaluate it on such."
-            )
+            kind, cure = "real", "a file of such rows"
+            if run.transform is None:
+                kind, cure = "synthetic", "--data=synthetic"
+            raise InputError(f"The run in {workdir} was trained on {kind} data, so give {cure}.")
         if run.transform is None:
             raw_keys = config.embeddings.raw_keys
             prepared = prepare(config.data, data, cache_dir, seed=config.seed, raw_keys=raw_keys)

@@ -6,6 +6,7 @@ from recjax.training.checkpoints import changes, restoring
 from recjax.training.checkpoints.description import Progress
 from recjax.training.checkpoints.warm_start import WarmStart, warm_start
 from recjax.training.config import RunConfig
+from recjax.training.config_file import load_config
 from recjax.training.hosts import check_agreement
 from recjax.training.state import Blueprint, TrainState
 from recjax.training.workdir import Workdir
@@ -13,12 +14,23 @@ from recjax.training.workdir import Workdir
 
 def check_start(folder: Workdir, config: RunConfig) -> None:
     """Raises what can be known without the data, which may take hours to prepare."""
+    if not isinstance(config, RunConfig):
+        raise InputError(f"train takes what recjax.load_config returns; got {config!r}.")
     if folder.steps():
         saved = restoring.describe(path := folder.checkpoint())
         if str(saved.step) != path.name:
             raise InputError(f"{path} holds step {saved.step}. Name it so, or move it away.")
         changes.check_config(path, saved, config)
-    elif config.checkpoint.warm_start:
+        return
+    if folder.config.exists():
+        try:
+            load_config(folder.config)
+        except InputError as error:
+            raise InputError(
+                f"{folder.config} is not a config of recjax, and the run would write over it. "
+                "Choose another work folder."
+            ) from error
+    if config.checkpoint.warm_start:
         Workdir(config.checkpoint.warm_start).checkpoint(config.checkpoint.warm_start_step)
 
 

@@ -27,20 +27,12 @@ Step = int | Literal["best"] | None
 """One of a run's checkpoints. `None` is the latest."""
 
 
-def parse_step(text: str | None) -> Step:
-    """Reads a command's `--step`."""
-    if text is None or text.isdecimal():
-        return int(text) if text else None
-    if text != "best":
-        raise InputError(f"--step takes a number or 'best'; got {text!r}.")
-    return "best"
-
-
 class Workdir:
     """The paths in a work folder."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = absolute(path)
+        self.config = self.path / "config.json"
         self.checkpoints = self.path / "checkpoints"
         self.data_cache = self.path / "data"
         self.transform = self.path / "transform"
@@ -62,7 +54,7 @@ class Workdir:
         if step == "best":
             step = self._best_step()
         if step is not None and step not in steps:
-            raise InputError(f"{self.path} has no checkpoint of step {step}; it has {steps}.")
+            raise InputError(f"{self.path} has no checkpoint of step {step!r}; it has {steps}.")
         return self.checkpoints / str(steps[-1] if step is None else step)
 
     def transform_of(self, saved: Description) -> Transform | None:
@@ -95,7 +87,7 @@ class Workdir:
         if not is_first_host():
             return
         folder.remove_partial(self.checkpoints)
-        self.write_json("config.json", config_to_dict(blueprint.config))
+        self.write_json(self.config.name, config_to_dict(blueprint.config))
         if transform is None:
             return
         if not self.steps() and not self._holds(transform):

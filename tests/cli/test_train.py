@@ -1,8 +1,10 @@
+import importlib.metadata
 import json
 
 import pytest
 
 from recjax.cli.main import run
+from recjax.training.config_file import config_to_dict, load_config
 
 SHORT = "--config=demo", "--set=train.steps=60", "--set=eval.every=40", "--set=train.log_every=20"
 
@@ -23,8 +25,23 @@ def test_a_run_fills_its_work_folder_and_evaluates_again(tmp_path, capsys):
     assert (tmp_path / "checkpoints/60").is_dir() and list(tmp_path.rglob("events.out.tfevents*"))
     assert (tmp_path / "report.html").exists()
 
-    assert run(["evaluate", f"--workdir={tmp_path}", "--data=synthetic"]) == 0
+    assert f"{result['samples_per_second']:,.0f} samples/s" in printed and "Warning" not in printed
+
+    assert run(["evaluate", f"--workdir={tmp_path}", "--data=synthetic", "--step=60"]) == 0
     assert f"{result['auc']:.4f}" in capsys.readouterr().out
+
+
+def test_a_run_that_outlasts_its_schedule_is_warned(tmp_path, capsys):
+    assert run(["train", *SHORT, "--set=schedule.decay_steps=10", f"--workdir={tmp_path}"]) == 0
+    assert "the learning rate is 0 from step 30 on" in capsys.readouterr().out
+
+
+def test_version_and_help(capsys):
+    assert run(["--version"]) == 0
+    assert capsys.readouterr().out.split() == ["recjax", importlib.metadata.version("recjax")]
+    with pytest.raises(SystemExit, match="0"):
+        run(["help", "train"])
+    assert "of the config. It can be repeated.\n" in capsys.readouterr().out
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_is_not_saved(tmp_path, capsys):
@@ -46,12 +63,21 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_is_not_saved(tmp_path, caps
         ("train --config=demo --cpu_devices=2 --platform=tpu", "cannot go with"),
         ("train --config=demo --set embeddings.kernel=pallas_tpu", "pallas_tpu"),
         ("evaluate --workdir=absent --data=synthetic", "no checkpoint"),
+        ("evaluate --workdir=absent --data=synthetic --step=-1", "a number or 'best'"),
+        ("train --config=demo --train.steps=3", "--set KEY=VALUE"),
+        ("train --config=demo --set train.steps=3 seed=1", "a --set for each"),
+        ("train --config=demo --workdir=", "--workdir is empty"),
+        ("train --config=demo --data=day_0 --data=day_1", "--data is given twice"),
+        ("train --config=demo --workdir=run/config.json", "is a file"),
+        ("train --config=run/config.json", "--workdir is required"),
     ],
 )
 def test_a_mistake_gives_one_message_and_status_2(
     arguments, message, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/config.json").write_text(json.dumps(config_to_dict(load_config("demo"))))
     assert run(arguments.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line

@@ -1,6 +1,9 @@
 """Score a trained model on every row of labelled data.
 
-Usage: recjax evaluate --workdir=DIR --data=PATH
+Usage: recjax evaluate --workdir=DIR --data=PATH [--step=N|best] [--json]
+
+Every row of a raw file counts, even one that was trained on; the run's result.json has the figures
+of the held-out rows. Of the output of preprocess and of synthetic data, the held-out rows count.
 """
 
 import json
@@ -13,12 +16,8 @@ FLAGS = flags.FlagValues()
 shared.define_device_flags(FLAGS)
 shared.define_host_flags(FLAGS)
 flags.DEFINE_string("workdir", None, "The folder of a trained run.", FLAGS)
-flags.DEFINE_string(
-    "data", None, "A raw file, a folder, a glob, the output of preprocess, or 'synthetic'.", FLAGS
-)
-flags.DEFINE_string(
-    "step", None, "The checkpoint: a number or 'best'; by default the latest.", FLAGS
-)
+flags.DEFINE_string("data", None, shared.DATA_HELP, FLAGS)
+shared.define_step_flag(FLAGS)
 flags.DEFINE_bool("json", False, "Print the metrics as JSON.", FLAGS)
 
 
@@ -29,8 +28,7 @@ def main(argv: list[str]) -> None:
 
     from recjax.training.evaluation import evaluate
     from recjax.training.hosts import is_first_host
-    from recjax.training.workdir import parse_step
 
-    metrics = evaluate(FLAGS.workdir, FLAGS.data, step=parse_step(FLAGS.step))
+    metrics = evaluate(FLAGS.workdir, FLAGS.data, step=shared.step(FLAGS))
     if is_first_host():
         print(json.dumps(vars(metrics)) if FLAGS.json else metrics)

@@ -14,7 +14,7 @@ shared.define_device_flags(FLAGS)
 shared.define_host_flags(FLAGS)
 flags.DEFINE_string("workdir", None, "The folder of a trained run.", FLAGS)
 flags.DEFINE_string("output", None, "A new folder for the export.", FLAGS)
-flags.DEFINE_string("step", None, "The checkpoint: a number or best; by default the latest.", FLAGS)
+shared.define_step_flag(FLAGS)
 flags.DEFINE_enum("dtype", "float32", ["float32", "float16", "int8"], "Of the tables.", FLAGS)
 flags.DEFINE_string("store", None, "A store to fill: rocksdb:PATH or redis://HOST:PORT.", FLAGS)
 flags.DEFINE_string("model", None, "An export that exists, to fill --store from.", FLAGS)
@@ -37,11 +37,10 @@ def main(argv: list[str]) -> None:
     from recjax.serving.stores.selection import find_store
     from recjax.serving.writer import export
     from recjax.training.hosts import is_first_host
-    from recjax.training.workdir import parse_step
 
     if FLAGS.store is not None:
         find_store(FLAGS.store)  # A bad URL is refused before the work is done.
-    export(FLAGS.workdir, FLAGS.output, dtype=FLAGS.dtype, step=parse_step(FLAGS.step))
+    export(FLAGS.workdir, FLAGS.output, dtype=FLAGS.dtype, step=shared.step(FLAGS))
     if not is_first_host():
         return
     written = Export.open(FLAGS.output)

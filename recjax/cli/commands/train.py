@@ -1,6 +1,8 @@
 """Train a model and evaluate it.
 
-Usage: recjax train --config=NAME|FILE [--data=PATH|synthetic] --workdir=DIR [--set KEY=VALUE]...
+Usage: recjax train --config=NAME|FILE [--data=PATH|synthetic] [--workdir=DIR] [--set KEY=VALUE]...
+
+If the work folder holds a checkpoint, the run resumes from it.
 """
 
 import pathlib
@@ -14,9 +16,7 @@ FLAGS = flags.FlagValues()
 shared.define_config_flags(FLAGS)
 shared.define_device_flags(FLAGS)
 shared.define_host_flags(FLAGS)
-flags.DEFINE_string(
-    "data", None, "A raw file, a folder, a glob, the output of preprocess, or 'synthetic'.", FLAGS
-)
+flags.DEFINE_string("data", None, shared.DATA_HELP, FLAGS)
 flags.DEFINE_string("workdir", None, "The run's folder; by default runs/<config name>.", FLAGS)
 flags.DEFINE_float(
     "stall_timeout",
@@ -28,12 +28,23 @@ flags.DEFINE_float(
 )
 
 
+def _default_workdir(config: pathlib.PurePath) -> str:
+    if config.name == "config.json":
+        raise InputError(
+            "With a run's config.json, --workdir is required: that run's folder to go on with it, "
+            "or a new one."
+        )
+    return f"runs/{config.stem}"
+
+
 def main(argv: list[str]) -> None:
     shared.parse(FLAGS, argv, __doc__)
     config = shared.load_config(FLAGS)
     if FLAGS.data is None and not config.data.synthetic.planted:
         raise InputError("Name the data with --data=PATH, or ask for --data=synthetic.")
-    workdir = FLAGS.workdir or f"runs/{pathlib.PurePath(FLAGS.config).stem}"
+    workdir = FLAGS.workdir or _default_workdir(pathlib.PurePath(FLAGS.config))
+    if pathlib.Path(workdir).is_file():
+        raise InputError(f"--workdir takes a folder, and {workdir} is a file.")
     shared.start_devices(FLAGS)
 
     from recjax.cli.progress import TerminalProgress
@@ -44,7 +55,7 @@ def main(argv: list[str]) -> None:
         config,
         "synthetic" if FLAGS.data is None else FLAGS.data,
         workdir,
-        observers=[TerminalProgress(config.train.batch_size)],
+        observers=[TerminalProgress(config)],
         stall_timeout_s=FLAGS.stall_timeout,
         show_progress=True,
     )

@@ -29,6 +29,17 @@ _HARMLESS = (
 )
 # They decide which checkpoint is kept as the best.
 _BEST = ("checkpoint.best_metric", "eval.max_batches", "eval.max_rows")
+# They decide which arrays there are, their shapes or their start, so `allow_changes` is no cure.
+_STRUCTURAL = (
+    *(
+        f"model.{key}"
+        for key in ("kind", "top", "bottom", "*interaction", "cross_*", "wide", "deep")
+    ),
+    "embeddings.*dim",
+    "embeddings.kind",
+    "*optimizer.kind",
+    "*optimizer.initial_accumulator",
+)
 # Weights that were imported have not been trained here, so only the model itself is settled.
 _TRAINING = ("seed", "data", "train", "*optimizer", "schedule", "loss")
 _NEW_FOLDER = "train in a new work folder, with checkpoint.warm_start to keep the weights."
@@ -43,20 +54,28 @@ def check_config(checkpoint: epath.Path, saved: Description, config: RunConfig) 
     earlier, is_imported = saved.blueprint.config, saved.progress.data is None
     harmless = _HARMLESS + _TRAINING if is_imported else _HARMLESS
     guarded: list[str] = list(_BEST) if saved.progress.best else []
+    if saved.progress.best and config.eval.max_batches:
+        guarded.append("eval.batch_size")
     if config.checkpoint.keep < earlier.checkpoint.keep and not is_imported:
         guarded.append("checkpoint.keep")
+    differences = [*_differences(config_to_dict(earlier), config_to_dict(config))]
+    # An import stores the accumulators too. Another kind of optimizer has a message of its own.
+    if not any(key.endswith("optimizer.kind") for key, _, _ in differences):
+        guarded += [key for key, _, _ in differences if key.endswith(".initial_accumulator")]
     changes = [
         (key, then, now)
-        for key, then, now in _differences(config_to_dict(earlier), config_to_dict(config))
+        for key, then, now in differences
         if (key in guarded or not _is_among(key, harmless))
         and not _is_among(key, config.checkpoint.allow_changes)
     ]
     if changes:
         listed = "; ".join(f"{key} was {_show(a)} and is {_show(b)}" for key, a, b in changes)
-        keys = json.dumps([key for key, _, _ in changes])
+        keys, cures = [key for key, _, _ in changes], ["Put them back", _NEW_FOLDER]
+        if not any(_is_among(key, _STRUCTURAL) for key in keys):
+            allow = f"to carry on with them, add {json.dumps(keys)} to checkpoint.allow_changes"
+            cures.insert(1, allow)
         raise InputError(
-            f"{checkpoint} was trained with other settings: {listed}. Put them back; or, to carry "
-            f"on with them, add {keys} to checkpoint.allow_changes; or {_NEW_FOLDER}"
+            f"{checkpoint} was trained with other settings: {listed}. {'; or '.join(cures)}"
         )
 
 
@@ -103,4 +122,11 @@ def _is_among(key: str, patterns: Iterable[str]) -> bool:
 
 
 def _show(value: Any) -> str:
-    return "unset" if value is None else json.dumps(value, ensure_ascii=False)
+    return "unset" if value is None else json.dumps(_stated(value), ensure_ascii=False)
+
+
+def _stated(value: Any) -> Any:
+    """Leaves the keys that are unset out of the tables in `value`."""
+    if isinstance(value, dict):
+        return {key: _stated(each) for key, each in value.items() if each is not None}
+    return [*map(_stated, value)] if isinstance(value, list) else value

@@ -14,10 +14,12 @@ from recjax.data import prepare
 from recjax.errors import InputError
 from recjax.training.best import Best
 from recjax.training.checkpoints import changes, restoring
+from recjax.training.checkpoints.description import Progress
+from recjax.training.config_file import config_to_dict
 from recjax.training.loop import train
 from recjax.training.metrics import Metrics
 from recjax.training.observers import Observer
-from recjax.training.workdir import Workdir, load_run, parse_step
+from recjax.training.workdir import Workdir, load_run
 from tests.training.checkpoints.runs import At, assert_same_model, contents, figures, names_in, tiny
 
 
@@ -112,6 +114,53 @@ def test_which_changes_are_allowed(finished, settings, key):
     else:
         with pytest.raises(InputError, match=f"settings: {key} was"):
             changes.check_config(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("setting", "helps"),
+    [
+        ("model.dropout=0.2", True),
+        ("optimizer.eps=0.1", True),
+        ("model.top=[5, 1]", False),
+        ("model.self_interaction=true", False),
+        ("embeddings.tables.C1.dim=2", False),
+        ("optimizer.kind=ftrl", False),
+    ],
+)
+def test_allow_changes_is_offered_only_where_it_helps(finished, setting, helps):
+    path = Workdir(finished[0]).checkpoint()
+    with pytest.raises(InputError, match="warm_start") as caught:
+        changes.check_config(path, restoring.describe(path), tiny(setting))
+    assert ("allow_changes" in str(caught.value)) == helps
+
+
+def test_the_best_is_not_compared_with_other_rows(finished):
+    path = Workdir(finished[0]).checkpoint()
+    saved, limited = restoring.describe(path), ("checkpoint.best_metric=auc", "eval.max_batches=2")
+    progress = dataclasses.replace(saved.progress, best=Best("auc"))
+    saved = dataclasses.replace(saved, config=config_to_dict(tiny(*limited)), progress=progress)
+    with pytest.raises(InputError, match=r"eval\.batch_size was unset and is 6"):
+        changes.check_config(path, saved, tiny(*limited, "eval.batch_size=6"))
+
+
+def test_imported_weights_take_a_new_rate_but_no_new_accumulator(finished):
+    path = Workdir(finished[0]).checkpoint()
+    imported = dataclasses.replace(restoring.describe(path), progress=Progress())
+    changes.check_config(path, imported, tiny("optimizer.learning_rate=1"))
+    with pytest.raises(InputError, match=r"initial_accumulator was 0\.1 and is 1\.0"):
+        changes.check_config(path, imported, tiny("optimizer.initial_accumulator=1"))
+
+
+def test_a_users_own_config_json_is_not_written_over(tmp_path):
+    (tmp_path / "config.json").write_text('{"theme": "dark"}')
+    with pytest.raises(InputError, match="would write over it"):
+        train(tiny(), "synthetic", tmp_path)
+    assert files_of(tmp_path) == {tmp_path / "config.json": b'{"theme": "dark"}'}
+
+
+def test_a_name_is_not_taken_for_a_config(tmp_path):
+    with pytest.raises(InputError, match="load_config returns; got 'demo'"):
+        train("demo", "synthetic", tmp_path)
 
 
 def test_other_rows_are_refused_unless_allowed(copied):
@@ -252,6 +301,7 @@ def test_settings_that_need_another_say_so(tmp_path):
     unevaluated = tiny("checkpoint.best_metric=auc", "eval.every=0", "data.synthetic.eval_rows=0")
     with pytest.raises(InputError, match="best_metric is set, but no rows are held out"):
         train(unevaluated, "synthetic", tmp_path)
-    assert list(map(parse_step, [None, "0", "best"])) == [None, 0, "best"]
-    with pytest.raises(InputError, match="a number or 'best'"):
-        parse_step("-1")
+    with pytest.raises(
+        InputError, match=r"patience counts evaluations, so it needs an eval\.every"
+    ):
+        tiny("checkpoint={best_metric='auc', patience=2}", "eval.every=0")
