@@ -29,7 +29,8 @@ from recjax.training.config import RunConfig
 from recjax.training.config_file import load_config
 from recjax.training.run_pipeline import RunPipeline
 from recjax.training.state import Blueprint
-from recjax.training.workdir import Workdir, load_run
+from recjax.training.trained_run import load_run
+from recjax.training.workdir import Workdir
 
 
 def seconds(function: Callable[[], object]) -> float:

@@ -19,7 +19,8 @@ from recjax.errors import InputError, suggest
 from recjax.training.config import RunConfig
 from recjax.training.config_file import config_from_dict, config_to_dict, load_config
 from recjax.training.state import Blueprint
-from recjax.training.workdir import Step, TrainedRun, Workdir, load_run, save_run
+from recjax.training.trained_run import TrainedRun, load_run, save_run
+from recjax.training.workdir import Step, Workdir
 
 Path = str | os.PathLike[str]
 Weights = Path | Sequence[Path] | Mapping[str, ArrayLike]

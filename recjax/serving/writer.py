@@ -20,7 +20,8 @@ from recjax.serving.folder import Contents, Input, Lookup, Table
 from recjax.serving.records import DType
 from recjax.training.config_file import config_to_dict
 from recjax.training.hosts import is_first_host
-from recjax.training.workdir import Step, load_run
+from recjax.training.trained_run import load_run
+from recjax.training.workdir import Step
 
 
 def export(

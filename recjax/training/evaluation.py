@@ -15,8 +15,9 @@ from recjax.errors import InputError
 from recjax.training.config import RunConfig
 from recjax.training.metrics import Metrics, compute_metrics
 from recjax.training.run_pipeline import RunPipeline
+from recjax.training.trained_run import load_run
 from recjax.training.transfer import host_rows
-from recjax.training.workdir import Step, load_run
+from recjax.training.workdir import Step
 
 
 def score(

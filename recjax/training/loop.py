@@ -23,7 +23,8 @@ from recjax.training.interruption import Interruption
 from recjax.training.lease import Lease
 from recjax.training.meter import Meter
 from recjax.training.metrics import Metrics, auc, compute_metrics
-from recjax.training.observers import MetricsFiles, Observer
+from recjax.training.metrics_files import MetricsFiles
+from recjax.training.observers import Observer
 from recjax.training.report import Report
 from recjax.training.run_pipeline import RunPipeline
 from recjax.training.start import check_start, start

@@ -10,7 +10,7 @@ import recjax
 from recjax.data import Loader, preprocess
 from recjax.training.run_pipeline import RunPipeline
 from recjax.training.state import Blueprint
-from recjax.training.workdir import load_run
+from recjax.training.trained_run import load_run
 from tests import processes
 
 CONFIG = """

@@ -10,7 +10,7 @@ import pytest
 
 import recjax
 from recjax.training import hosts
-from recjax.training.workdir import load_run
+from recjax.training.trained_run import load_run
 from tests import processes
 
 # Neither the hosts nor the devices divide a batch, and the 21st batch is short.

@@ -20,7 +20,8 @@ from recjax.training.checkpoints.description import Progress
 from recjax.training.checkpoints.row_writer import RowWriter
 from recjax.training.checkpoints.saving import Saver
 from recjax.training.state import Blueprint
-from recjax.training.workdir import TrainedRun, Workdir, load_run, save_run
+from recjax.training.trained_run import TrainedRun, load_run, save_run
+from recjax.training.workdir import Workdir
 from tests.training.checkpoints.runs import assert_same_model, contents, names_in, tiny
 
 # Rows that no shard count divides, a width that packing pads, and a state of one value a row.

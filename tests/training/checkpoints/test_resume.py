@@ -19,7 +19,8 @@ from recjax.training.config_file import config_to_dict
 from recjax.training.loop import train
 from recjax.training.metrics import Metrics
 from recjax.training.observers import Observer
-from recjax.training.workdir import Workdir, load_run
+from recjax.training.trained_run import load_run
+from recjax.training.workdir import Workdir
 from tests.training.checkpoints.runs import At, assert_same_model, contents, figures, names_in, tiny
 
 

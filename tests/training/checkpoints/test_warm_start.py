@@ -9,7 +9,7 @@ from recjax.training.checkpoints import dense
 from recjax.training.config_file import config_from_dict
 from recjax.training.loop import train
 from recjax.training.observers import Observer
-from recjax.training.workdir import load_run
+from recjax.training.trained_run import load_run
 
 
 class Started(Exception):
