@@ -35,13 +35,20 @@ class Totals:
     accuracy_sum: float = 0.0
 
 
+@dataclasses.dataclass
+class _Dispatch:
+    rows: dict[int, int]
+    result: StepResult
+    finished: float | None = None
+
+
 class Meter:
     """The clock runs from `resume` to the last finished step, except during a process's first
     step, which compiles. So it counts input and leaves out evaluations and saves."""
 
     def __init__(self, totals: Totals) -> None:
         self.totals = dataclasses.replace(totals)
-        self._in_flight: collections.deque[tuple[dict[int, int], StepResult]] = collections.deque()
+        self._in_flight: collections.deque[_Dispatch] = collections.deque()
         self._has_compiled = False
         self.resume()
 
@@ -61,11 +68,18 @@ class Meter:
         Raises:
             InputError: If a loss is not finite.
         """
-        self._in_flight.append((rows, result))
+        self._in_flight.append(_Dispatch(rows, result))
+        # Where the host is not ahead, a result is ready long before it is read. Reading it now
+        # would let hosts meet a NaN at different steps, so only its time is noted.
+        for dispatch in self._in_flight:
+            if dispatch.finished is None:
+                if not dispatch.result.loss.is_ready():  # type: ignore[attr-defined]
+                    break
+                dispatch.finished = time.perf_counter()
         while len(self._in_flight) > (0 if wait or not self._has_compiled else _IN_FLIGHT):
-            rows, result = self._in_flight.popleft()
-            losses, accuracies = (np.asarray(each).ravel().tolist() for each in result)
-            now = time.perf_counter()
+            dispatch = self._in_flight.popleft()
+            losses, accuracies = (np.asarray(each).ravel().tolist() for each in dispatch.result)
+            rows, now = dispatch.rows, dispatch.finished or time.perf_counter()
             if self._has_compiled:
                 self.totals.timed_samples += sum(rows.values())
                 self.totals.seconds += now - self._since
