@@ -29,7 +29,7 @@ def score(
     on_batch: Callable[[Any], None] = lambda running: None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns the logit and the label of each row, in order, on every host."""
-    batch_size = config.eval.batch_size or config.train.batch_size
+    batch_size = min(config.eval.batch_size or config.train.batch_size, dataset.num_rows)
     start, stop = host_rows(batch_size, pipeline.state.embed.mesh)
     results: list[Any] = []
     with Loader(dataset, batch_size) as loader:
