@@ -73,7 +73,7 @@ class TerminalProgress(Observer):
     """Shows a bar on a terminal, and otherwise a line every few seconds."""
 
     def __init__(self, config: RunConfig) -> None:
-        self._batch_size, self._zero_from = config.train.batch_size, config.schedule.zero_from
+        self._batch_size = config.train.batch_size
         # Names and paths are printed as they are, never as markup.
         self._console = Console(markup=False, highlight=False, emoji=False)
         self._bar = progress.Progress(
@@ -106,11 +106,6 @@ class TerminalProgress(Observer):
             self._say(f"The run has already reached step {step:,}; raise train.steps to go on")
         elif step:
             self._say(f"Resuming from step {step:,}")
-        if self._zero_from and last_step > max(step, self._zero_from):
-            self._say(
-                f"Warning: the learning rate is 0 from step {self._zero_from:,} on, so later steps "
-                "learn nothing. Raise schedule.decay_steps, or set schedule.end_rate."
-            )
         self._task = self._bar.add_task("compiling", total=last_step, completed=step)
         self._bar.start()
 

@@ -27,7 +27,7 @@ from recjax.training.metrics_files import MetricsFiles
 from recjax.training.observers import Observer
 from recjax.training.report import Report
 from recjax.training.run_pipeline import RunPipeline
-from recjax.training.start import check_start, start
+from recjax.training.start import check_model, check_start, start, warn_of_idle_steps
 from recjax.training.state import Blueprint
 from recjax.training.transfer import host_rows
 from recjax.training.workdir import Workdir
@@ -80,6 +80,7 @@ def train(
             last_step = config.train.epochs * loader.steps_per_epoch
         eval_steps = {step for each in observers for step in each.eval_steps(last_step)}
         if is_first_host():
+            warn_of_idle_steps(config, state.step, last_step)
             observers = [*observers, MetricsFiles(folder), Report(folder, config)]
         else:
             observers = []
@@ -110,6 +111,7 @@ def train(
 
 def _prepared(config: RunConfig, data: Any, folder: Workdir, show_progress: bool) -> PreparedData:
     if not isinstance(data, PreparedData):
+        check_model(config)
         data = prepare(
             config.data,
             data,
@@ -120,7 +122,8 @@ def _prepared(config: RunConfig, data: Any, folder: Workdir, show_progress: bool
         )
     if data.eval is None and (config.eval.every or config.checkpoint.best_metric):
         key = "eval.every" if config.eval.every else "checkpoint.best_metric"
-        raise InputError(f"{key} is set, but no rows are held out. Set data.eval_fraction.")
+        cure = "data.synthetic.eval_rows" if data.transform is None else "data.eval_fraction"
+        raise InputError(f"{key} is set, but no rows are held out. Set {cure}.")
     return data
 
 

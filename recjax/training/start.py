@@ -1,5 +1,9 @@
 """Where a run begins: at its latest checkpoint, at another run's weights, or from nothing."""
 
+import logging
+
+from flax import nnx
+
 from recjax.data import PreparedData
 from recjax.errors import InputError
 from recjax.training.checkpoints import changes, restoring
@@ -32,6 +36,22 @@ def check_start(folder: Workdir, config: RunConfig) -> None:
             ) from error
     if config.checkpoint.warm_start:
         Workdir(config.checkpoint.warm_start).checkpoint(config.checkpoint.warm_start_step)
+
+
+def check_model(config: RunConfig) -> None:
+    """Raises the mistakes in the tables and the layers, none of which depends on a table's size."""
+    columns = config.data.schema(raw_keys=config.embeddings.raw_keys).sparse
+    features = tuple(column.feature(None if column.encoding == "raw" else 1) for column in columns)
+    nnx.eval_shape(Blueprint(config, features, config.data.num_dense).dense_parts)
+
+
+def warn_of_idle_steps(config: RunConfig, step: int, last_step: int) -> None:
+    if (zero_from := config.schedule.zero_from) and last_step > max(step, zero_from):
+        logging.getLogger(__name__).warning(
+            "The learning rate is 0 from step %d on, so later steps learn nothing. Raise "
+            "schedule.decay_steps, or set schedule.end_rate.",
+            zero_from,
+        )
 
 
 def start(

@@ -9,7 +9,7 @@ from recjax.training.config_file import config_to_dict, load_config
 SHORT = "--config=demo", "--set=train.steps=60", "--set=eval.every=40", "--set=train.log_every=20"
 
 
-def test_a_run_fills_its_work_folder_and_evaluates_again(tmp_path, capsys):
+def test_a_run_fills_its_work_folder_and_evaluates_again(tmp_path, capsys, caplog):
     assert run(["train", *SHORT, f"--workdir={tmp_path}"]) == 0
     printed, result = capsys.readouterr().out, json.loads((tmp_path / "result.json").read_text())
     assert "synthetic" in printed and f"{result['best_possible_auc']:.4f}" in printed
@@ -25,15 +25,28 @@ def test_a_run_fills_its_work_folder_and_evaluates_again(tmp_path, capsys):
     assert (tmp_path / "checkpoints/60").is_dir() and list(tmp_path.rglob("events.out.tfevents*"))
     assert (tmp_path / "report.html").exists()
 
-    assert f"{result['samples_per_second']:,.0f} samples/s" in printed and "Warning" not in printed
+    assert f"{result['samples_per_second']:,.0f} samples/s" in printed and not caplog.text
 
     assert run(["evaluate", f"--workdir={tmp_path}", "--data=synthetic", "--step=60"]) == 0
     assert f"{result['auc']:.4f}" in capsys.readouterr().out
 
 
-def test_a_run_that_outlasts_its_schedule_is_warned(tmp_path, capsys):
+def test_a_run_that_outlasts_its_schedule_is_warned(tmp_path, caplog):
     assert run(["train", *SHORT, "--set=schedule.decay_steps=10", f"--workdir={tmp_path}"]) == 0
-    assert "the learning rate is 0 from step 30 on" in capsys.readouterr().out
+    assert "The learning rate is 0 from step 30 on" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [("model.bottom=[7]", "7"), ("embeddings.tables.C99.dim=4", "C99")],
+)
+def test_a_mistake_in_the_model_is_found_before_the_data_is_read(
+    tmp_path, capsys, setting, message
+):
+    flags = "--config=criteo_small_dlrm", f"--data={tmp_path}/absent", f"--workdir={tmp_path}/run"
+    assert run(["train", *flags, f"--set={setting}"]) == 2
+    printed = capsys.readouterr().err
+    assert message in printed and "absent" not in printed
 
 
 def test_version_and_help(capsys):
@@ -90,3 +103,8 @@ def test_the_criteo_sample_is_learned(config, data_dir, tmp_path):
     assert run(["train", f"--config={config}", f"--data={data}", f"--workdir={tmp_path}"]) == 0
     result = json.loads((tmp_path / "result.json").read_text())
     assert result["eval_rows"] == 19_591 and result["auc"] >= 0.757
+
+
+def test_an_evaluation_batch_is_no_larger_than_its_rows(tmp_path):
+    assert run(["train", *SHORT, "--set=eval.batch_size=10000000000", f"--workdir={tmp_path}"]) == 0
+    assert json.loads((tmp_path / "result.json").read_text())["eval_rows"] == 50_000

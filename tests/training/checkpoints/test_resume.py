@@ -300,7 +300,7 @@ def test_settings_that_need_another_say_so(tmp_path):
     with pytest.raises(InputError, match=r"in checkpoint\.warm_start"):
         tiny("checkpoint.warm_start_step=2")
     unevaluated = tiny("checkpoint.best_metric=auc", "eval.every=0", "data.synthetic.eval_rows=0")
-    with pytest.raises(InputError, match="best_metric is set, but no rows are held out"):
+    with pytest.raises(InputError, match=r"best_metric is set, but no rows .*\.eval_rows"):
         train(unevaluated, "synthetic", tmp_path)
     with pytest.raises(
         InputError, match=r"patience counts evaluations, so it needs an eval\.every"
