@@ -19,6 +19,18 @@ hypothesis.settings.register_profile("recjax", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("recjax")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--one-case", action="store_true", help="Run only each test's last case.")
+
+
+@pytest.hookimpl(trylast=True)  # After -m and -k have chosen.
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--one-case"):
+        last = {item.nodeid.partition("[")[0]: item for item in items}
+        config.hook.pytest_deselected(items=list(set(items) - set(last.values())))
+        items[:] = last.values()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_caches(tmp_path_factory):
     """Spares the user's caches, and lets the processes that tests start share compiled programs."""
