@@ -22,14 +22,14 @@ from concurrent.futures import ProcessPoolExecutor
 import jax
 import numpy as np
 
+from recjax.checkpoints.saving import Saver
+from recjax.config.loading import load_config
+from recjax.config.run import RunConfig
 from recjax.data import Loader, prepare
-from recjax.training.checkpoints.description import Progress
-from recjax.training.checkpoints.saving import Saver
-from recjax.training.config import RunConfig
-from recjax.training.config_file import load_config
+from recjax.training.resume.description import Progress
+from recjax.training.resume.trained_run import load_run
 from recjax.training.run_pipeline import RunPipeline
 from recjax.training.state import Blueprint
-from recjax.training.trained_run import load_run
 from recjax.training.workdir import Workdir
 
 

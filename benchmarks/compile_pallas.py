@@ -15,10 +15,10 @@ import time
 import jax
 from jax.experimental import topologies
 
+from recjax.config.loading import load_config
 from recjax.embeddings.kernels.trial import describe_failure
 from recjax.sharding.hardware import Hardware
-from recjax.training import offline_compile
-from recjax.training.config_file import load_config
+from recjax.training.sizing import offline_compile
 from recjax.training.state import Blueprint
 
 HOSTS = ["v4-8", "v5e-4", "v5p-8", "v6e-4", "tpu7x-8"]

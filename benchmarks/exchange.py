@@ -17,7 +17,7 @@ from recjax.embeddings.storage import addresses
 from recjax.sharding.estimate import create_exchange, estimate
 from recjax.sharding.hardware import Hardware
 from recjax.sharding.strategies import FIXED_STRATEGIES
-from recjax.training import offline_compile
+from recjax.training.sizing import offline_compile
 from recjax.training.state import Blueprint
 
 SAMPLES_PER_CHIP = 1024

@@ -15,7 +15,7 @@ from compile_pallas import count_copies, shard_shapes
 from recjax import load_config
 from recjax.sharding.estimate import estimate
 from recjax.sharding.hardware import Hardware
-from recjax.training import offline_compile
+from recjax.training.sizing import offline_compile
 from recjax.training.state import Blueprint
 
 CASES = [

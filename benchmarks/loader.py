@@ -14,8 +14,8 @@ import jax
 import numpy as np
 import polars as pl
 
+from recjax.config.loading import load_config
 from recjax.data import Loader, prepare
-from recjax.training.config_file import load_config
 from recjax.training.run_pipeline import RunPipeline
 from recjax.training.state import Blueprint
 

@@ -10,9 +10,9 @@ import numpy as np
 from flax import nnx
 
 from recjax.data import Loader, prepare
+from recjax.pipeline.transfer import DeviceBatch
 from recjax.training.state import Blueprint
 from recjax.training.step import CompiledSteps
-from recjax.training.transfer import DeviceBatch
 
 BATCH_SIZES = {"dlrm_kaggle": 128, "dlrm_random": 2048, "dlrm_day0": 8192}
 IDS_PER_CYCLE = 2**21  # Batches repeat only after so many ids, so their rows leave the caches.

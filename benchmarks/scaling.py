@@ -19,8 +19,8 @@ from recjax.data import Loader, prepare
 from recjax.sharding.estimate import estimate
 from recjax.sharding.hardware import Hardware
 from recjax.sharding.mesh import create_mesh
-from recjax.training import offline_compile
 from recjax.training.run_pipeline import RunPipeline
+from recjax.training.sizing import offline_compile
 from recjax.training.state import Blueprint
 
 SIZES = [feature.vocabulary_size for feature in load_config("dlrm_kaggle").data.features()]

@@ -9,7 +9,7 @@ import jax
 import pytest
 
 import recjax
-from recjax.training.config import RunConfig
+from recjax.config.run import RunConfig
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -8,7 +8,7 @@ from recjax.errors import InputError
 from recjax.user_cache import cache_folder
 
 if TYPE_CHECKING:
-    from recjax.training.config import RunConfig
+    from recjax.config.run import RunConfig
     from recjax.training.workdir import Step
 
 DATA_HELP = "A raw file, a folder, a glob, the output of preprocess, or 'synthetic'."
@@ -66,9 +66,9 @@ def define_config_flags(values: flags.FlagValues) -> None:
 
 def load_config(values: flags.FlagValues) -> "RunConfig":
     require(values, "config")
-    from recjax.training import config_file
+    from recjax.config import loading
 
-    return config_file.load_config(values.config, values.set)
+    return loading.load_config(values.config, values.set)
 
 
 def define_step_flag(values: flags.FlagValues) -> None:
@@ -109,7 +109,7 @@ def start_devices(values: flags.FlagValues, *, cache_programs: bool = True) -> N
     """
     import jax
 
-    from recjax.training.hosts import join_hosts
+    from recjax.sharding.hosts import join_hosts
 
     if cache_programs and jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("programs")))

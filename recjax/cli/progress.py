@@ -11,14 +11,14 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
+from recjax.config.run import RunConfig
 from recjax.data import PreparedData
 from recjax.display import format_bytes
 from recjax.embeddings.collection import EmbeddingCollection
 from recjax.embeddings.specs import tables_of
-from recjax.training.checkpoints.warm_start import WarmStart
-from recjax.training.config import RunConfig
-from recjax.training.metrics import Metrics
+from recjax.tasks.metrics import Metrics
 from recjax.training.observers import Observer
+from recjax.training.resume.warm_start import WarmStart
 from recjax.training.state import TrainState
 
 _SECONDS_BETWEEN_LINES = 10

@@ -13,13 +13,13 @@ from recjax.compat.inferred_config import infer_settings
 from recjax.compat.state_dicts import StateDict, load_state_dict, to_state_dict
 from recjax.compat.toml_text import to_toml
 from recjax.compat.weight_files import read_state_dict
+from recjax.config.loading import config_from_dict, config_to_dict, load_config
+from recjax.config.run import RunConfig
 from recjax.data import Transform, prepare
 from recjax.embeddings.specs import tables_of
 from recjax.errors import InputError, suggest
-from recjax.training.config import RunConfig
-from recjax.training.config_file import config_from_dict, config_to_dict, load_config
+from recjax.training.resume.trained_run import TrainedRun, load_run, save_run
 from recjax.training.state import Blueprint
-from recjax.training.trained_run import TrainedRun, load_run, save_run
 from recjax.training.workdir import Step, Workdir
 
 Path = str | os.PathLike[str]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from recjax.data import manifest, store, synthetic
+from recjax.data import store, synthetic
 from recjax.data.batch import Batch
 from recjax.data.config import DataConfig
 from recjax.data.loader import Dataset
@@ -21,7 +21,8 @@ from recjax.data.sources import discovery
 from recjax.data.sources.chunk import Request
 from recjax.data.transform import Transform
 from recjax.errors import InputError
-from recjax.paths import absolute
+from recjax.storage import manifest
+from recjax.storage.paths import absolute
 
 SYNTHETIC = "synthetic"
 DEFAULT_MEMORY = "2GiB"

@@ -10,7 +10,7 @@ import numpy as np
 import pydantic
 from etils import epath
 
-from recjax.data import hashing, manifest
+from recjax.data import hashing
 from recjax.data.batch import Batch
 from recjax.data.block import Block, Layout
 from recjax.data.config import DataConfig
@@ -20,7 +20,8 @@ from recjax.data.sources import discovery, frames
 from recjax.data.sources.chunk import Request
 from recjax.data.vocabulary import Vocabularies
 from recjax.errors import InputError, suggest
-from recjax.paths import absolute
+from recjax.storage import manifest
+from recjax.storage.paths import absolute
 
 _FILE, _VERSION = "transform.json", 1
 _GROUP_VALUES = 2**15

@@ -14,7 +14,7 @@ from etils import epath
 
 from recjax.data import hashing, native_functions
 from recjax.errors import InputError
-from recjax.paths import is_bucket
+from recjax.storage.paths import is_bucket
 
 _HASHES, _STARTS = "hashes.bin", "starts.bin"
 _END = np.array([2**64 - 1], "<u8")

@@ -5,12 +5,12 @@ import hashlib
 import json
 import posixpath
 
+from recjax.config.loading import config_to_dict
+from recjax.config.run import RunConfig
 from recjax.errors import InputError
 from recjax.launch.gcloud import say
 from recjax.sharding.hardware import Hardware
-from recjax.training.config import RunConfig
-from recjax.training.config_file import config_to_dict
-from recjax.training.fit import require_fit
+from recjax.training.sizing.fit import require_fit
 from recjax.training.state import Blueprint
 
 

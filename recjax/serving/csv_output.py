@@ -11,7 +11,7 @@ import polars as pl
 from etils import epath
 
 from recjax.errors import InputError
-from recjax.paths import absolute, is_bucket
+from recjax.storage.paths import absolute, is_bucket
 
 
 def check_apart(source: str, path: str) -> None:

@@ -13,11 +13,12 @@ import numpy as np
 import pydantic
 from etils import epath
 
-from recjax.data import Transform, manifest
+from recjax.data import Transform
 from recjax.embeddings.specs import Combiner
 from recjax.errors import InputError
-from recjax.paths import absolute, is_bucket
 from recjax.serving import records
+from recjax.storage import manifest
+from recjax.storage.paths import absolute, is_bucket
 
 MANIFEST, FORMAT_VERSION = "export.json", 1
 TRANSFORM = "transform"

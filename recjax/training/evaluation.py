@@ -10,13 +10,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from recjax.config.run import RunConfig
 from recjax.data import Dataset, Loader, encode_dataset, prepare
 from recjax.errors import InputError
-from recjax.training.config import RunConfig
-from recjax.training.metrics import Metrics, compute_metrics
+from recjax.pipeline.transfer import host_rows
+from recjax.tasks.metrics import Metrics, compute_metrics
+from recjax.training.resume.trained_run import load_run
 from recjax.training.run_pipeline import RunPipeline
-from recjax.training.trained_run import load_run
-from recjax.training.transfer import host_rows
 from recjax.training.workdir import Step
 
 

@@ -11,25 +11,26 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from recjax.checkpoints.saving import Saver
+from recjax.config.run import RunConfig
 from recjax.data import Loader, PreparedData, prepare
 from recjax.errors import InputError
-from recjax.training.best import Best
-from recjax.training.checkpoints.description import Progress
-from recjax.training.checkpoints.saving import Saver
-from recjax.training.config import RunConfig
+from recjax.pipeline.transfer import host_rows
+from recjax.sharding.hosts import check_agreement, is_first_host
+from recjax.storage.lease import Lease
+from recjax.tasks.metrics import Metrics, auc, compute_metrics
 from recjax.training.evaluation import score
-from recjax.training.hosts import StallWatch, check_agreement, is_first_host
 from recjax.training.interruption import Interruption
-from recjax.training.lease import Lease
 from recjax.training.meter import Meter
-from recjax.training.metrics import Metrics, auc, compute_metrics
-from recjax.training.metrics_files import MetricsFiles
 from recjax.training.observers import Observer
 from recjax.training.report import Report
+from recjax.training.report.metrics_files import MetricsFiles
+from recjax.training.resume.best import Best
+from recjax.training.resume.description import Progress
+from recjax.training.resume.start import check_model, check_start, start, warn_of_idle_steps
 from recjax.training.run_pipeline import RunPipeline
-from recjax.training.start import check_model, check_start, start, warn_of_idle_steps
+from recjax.training.stall import StallWatch
 from recjax.training.state import Blueprint
-from recjax.training.transfer import host_rows
 from recjax.training.workdir import Workdir
 
 

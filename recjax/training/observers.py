@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from recjax.data import PreparedData
-from recjax.training.checkpoints.warm_start import WarmStart
-from recjax.training.metrics import Metrics
+from recjax.tasks.metrics import Metrics
+from recjax.training.resume.warm_start import WarmStart
 from recjax.training.state import TrainState
 
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 
+from recjax.config.run import RunConfig
 from recjax.data import Batch
-from recjax.training.config import RunConfig
-from recjax.training.pipeline import Pipeline
+from recjax.pipeline.pipeline import Pipeline
+from recjax.pipeline.transfer import DeviceBatch
 from recjax.training.state import TrainState
 from recjax.training.step import CompiledSteps, StepResult
-from recjax.training.transfer import DeviceBatch
 
 # On a CPU, the host's work for a dispatch takes its time from the step: a quarter of it at a batch
 # of 128. Each dispatch also has its temporaries mapped and zeroed afresh. So batches go in groups.

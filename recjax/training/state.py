@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from flax import nnx
 
+from recjax.config.run import RunConfig
+from recjax.config.tables import feature_specs
 from recjax.data import Feature
 from recjax.embeddings.collection import EmbeddingCollection
 from recjax.embeddings.kernels.interface import Kernel
@@ -16,9 +18,7 @@ from recjax.embeddings.specs import FeatureSpec
 from recjax.sharding.hardware import Hardware
 from recjax.sharding.mesh import create_mesh, replicated_sharding
 from recjax.sharding.plan import Plan
-from recjax.training.config import RunConfig
-from recjax.training.model_config import Model, build_model
-from recjax.training.tables_config import feature_specs
+from recjax.tasks.model_config import Model, build_model
 
 
 class TrainState(nnx.Module):

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from recjax.config.run import RunConfig
 from recjax.data import Batch
 from recjax.embeddings.gradients import clip_by_global_norm
 from recjax.embeddings.kernels.sparsecore import compiler_options
 from recjax.embeddings.route import Route
+from recjax.pipeline.transfer import DeviceBatch
 from recjax.sharding.mesh import replicated_sharding
-from recjax.training.config import RunConfig
-from recjax.training.loss import LossConfig, sample_losses
-from recjax.training.model_config import Model
+from recjax.tasks.loss import LossConfig, sample_losses
+from recjax.tasks.model_config import Model
 from recjax.training.state import TrainState
-from recjax.training.transfer import DeviceBatch
 
 
 class StepResult(NamedTuple):

@@ -8,15 +8,15 @@ from typing import Any, Literal
 
 from etils import epath
 
+from recjax.checkpoints import folder, restoring
+from recjax.config.loading import config_to_dict
 from recjax.data import Transform
 from recjax.errors import InputError
-from recjax.paths import absolute
-from recjax.training.checkpoints import folder, restoring
-from recjax.training.checkpoints.description import Description
-from recjax.training.config_file import config_to_dict
-from recjax.training.files import replace_text
-from recjax.training.hosts import is_first_host
-from recjax.training.metrics import Metrics
+from recjax.sharding.hosts import is_first_host
+from recjax.storage.files import replace_text
+from recjax.storage.paths import absolute
+from recjax.tasks.metrics import Metrics
+from recjax.training.resume.description import Description
 from recjax.training.state import Blueprint
 
 Step = int | Literal["best"] | None

@@ -6,7 +6,7 @@ import pytest
 
 from recjax.cli.main import run
 from recjax.embeddings.kernels import xla
-from recjax.training import bench
+from recjax.training.sizing import bench
 
 CONFIG = """
 [data]

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from recjax.cli.main import run
-from recjax.training.offline_compile import find_collectives
+from recjax.training.sizing.offline_compile import find_collectives
 from tests import processes
 
 MLPERF = "--config=dlrm_dcnv2_mlperf"

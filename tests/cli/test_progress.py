@@ -1,7 +1,7 @@
 import pytest
 
 from recjax.cli.progress import summary
-from recjax.training.config_file import load_config
+from recjax.config.loading import load_config
 from recjax.training.state import Blueprint
 
 

@@ -6,8 +6,8 @@ import pytest
 
 import recjax
 from recjax.cli.main import run
+from recjax.config.loading import config_from_dict
 from recjax.serving.folder import Export
-from recjax.training.config_file import config_from_dict
 from tests import processes
 from tests.serving.make_stored_export import SETTINGS, Scores, made_up_rows
 from tests.serving.redis_server import PASSWORD, RedisServer

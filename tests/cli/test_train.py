@@ -4,7 +4,7 @@ import json
 import pytest
 
 from recjax.cli.main import run
-from recjax.training.config_file import config_to_dict, load_config
+from recjax.config.loading import config_to_dict, load_config
 
 SHORT = "--config=demo", "--set=train.steps=60", "--set=eval.every=40", "--set=train.log_every=20"
 

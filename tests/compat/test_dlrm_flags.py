@@ -9,8 +9,8 @@ from recjax.cli.main import run
 from recjax.compat.dlrm.flags import idle_flags, parse_flags
 from recjax.compat.dlrm.kaggle import Kaggle
 from recjax.compat.dlrm.settings import Epoch, to_settings
-from recjax.training.config_file import config_from_dict
-from recjax.training.schedule import Schedule
+from recjax.config.loading import config_from_dict
+from recjax.config.schedule import Schedule
 from tests.compat import peers
 from tests.data import samples
 

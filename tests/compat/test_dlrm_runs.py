@@ -13,7 +13,7 @@ from recjax.cli.main import run
 from recjax.compat.dlrm.flags import parse_flags
 from recjax.compat.dlrm.log import DLRMLog
 from recjax.compat.dlrm.settings import Epoch
-from recjax.training.loss import LossConfig
+from recjax.tasks.loss import LossConfig
 from tests import processes
 from tests.compat import peers
 from tests.data import samples

@@ -5,7 +5,7 @@ import pytest
 
 import recjax
 from recjax.compat import hugectr
-from recjax.training.config_file import config_from_dict
+from recjax.config.loading import config_from_dict
 
 SIZES = {"a": 4, "b": 3, "a_b": 5}
 CONFIG = config_from_dict(

@@ -11,7 +11,7 @@ import recjax
 from recjax.cli.main import run
 from recjax.compat.inferred_config import infer_settings
 from recjax.compat.state_dicts import StateDict, to_state_dict
-from recjax.training.config_file import config_from_dict
+from recjax.config.loading import config_from_dict
 from recjax.training.run_pipeline import RunPipeline
 from recjax.training.state import Blueprint
 from tests.compat.peers import assert_equal_weights

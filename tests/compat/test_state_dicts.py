@@ -12,7 +12,7 @@ from recjax.compat.importing import describe_weights
 from recjax.compat.inferred_config import infer_settings
 from recjax.compat.state_dicts import StateDict, to_state_dict
 from recjax.compat.weight_files import read_state_dict
-from recjax.training.config_file import config_from_dict
+from recjax.config.loading import config_from_dict
 from tests.compat import peers
 
 

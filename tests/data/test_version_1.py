@@ -5,7 +5,8 @@ import pathlib
 import numpy as np
 
 import recjax
-from recjax.data import Transform, manifest, prepare
+from recjax.data import Transform, prepare
+from recjax.storage import manifest
 from tests.data.samples import assert_same, join, whole
 
 FOLDER = pathlib.Path(__file__).parent / "version_1"

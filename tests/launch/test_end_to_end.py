@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from recjax.training.config_file import load_config
+from recjax.config.loading import load_config
 from recjax.training.loop import train
 from tests.launch.cloud import JOB, REAL_TRAINING, ROUTES, wait_for
 from tests.training.report.pages import Page

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from recjax.cli import main
-from recjax.training.config_file import load_config
+from recjax.config.loading import load_config
 from tests.launch.cloud import JOB, ROUTES, ZONE, wait_for
 
 TPU_VM = ROUTES["tpu_vm"]

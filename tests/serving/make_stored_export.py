@@ -14,7 +14,7 @@ import polars as pl
 from scipy.special import expit
 
 import recjax
-from recjax.training.config_file import config_from_dict
+from recjax.config.loading import config_from_dict
 from recjax.training.observers import Observer
 
 SETTINGS = {

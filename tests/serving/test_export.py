@@ -16,10 +16,11 @@ from flax import nnx
 
 import recjax
 from recjax import InputError, Predictor
-from recjax.data import hashing, manifest
+from recjax.data import hashing
 from recjax.embeddings import access
 from recjax.serving import dense, key_index, records
 from recjax.serving.folder import Export, checksum
+from recjax.storage import manifest
 from tests.serving.samples import DENSE, KEYS, OwnModel, assert_close, make_request
 
 

@@ -12,7 +12,7 @@ import recjax
 from recjax.serving import dense
 from recjax.serving.folder import Export
 from recjax.serving.stores.interface import model_name
-from recjax.training.model_config import ModelConfig, build_model
+from recjax.tasks.model_config import ModelConfig, build_model
 from tests.serving.samples import assert_close
 
 STORED = pathlib.Path(__file__).parent / "export_v1"

@@ -8,9 +8,9 @@ import pytest
 
 import recjax
 from recjax.data import Loader, preprocess
+from recjax.training.resume.trained_run import load_run
 from recjax.training.run_pipeline import RunPipeline
 from recjax.training.state import Blueprint
-from recjax.training.trained_run import load_run
 from tests import processes
 
 CONFIG = """

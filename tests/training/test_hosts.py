@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import recjax
-from recjax.training import hosts
-from recjax.training.trained_run import load_run
+from recjax.sharding import hosts
+from recjax.training import stall
+from recjax.training.resume.trained_run import load_run
 from tests import processes
 
 # Neither the hosts nor the devices divide a batch, and the 21st batch is short.
@@ -67,20 +68,20 @@ def test_killing_one_host_ends_the_other_with_an_error(victim, tmp_path):
 def test_a_stalled_host_ends_the_other(tmp_path):
     program = """
 import sys, recjax.cli.main
-from recjax.training import hosts
+from recjax.training import stall
 # Only once training runs, since compiling may take longer on a busy machine.
-tick, ticks = hosts.StallWatch.tick, iter(range(10**9))
+tick, ticks = stall.StallWatch.tick, iter(range(10**9))
 def tick_and_hurry(watch):
     watch._timeout_s = 5 if next(ticks) > 200 else 900
     tick(watch)
-hosts.StallWatch.tick = tick_and_hurry
+stall.StallWatch.tick = tick_and_hurry
 recjax.cli.main.main()
 """
     flags = *ENDLESS, "--set=train.log_every=300", f"--workdir={tmp_path}"
     with processes.hosts(*flags, program=("-c", program)) as both:
         wait_for_training(tmp_path, both)
         both[1].send_signal(signal.SIGSTOP)
-        assert "a host has stalled" in processes.finish(both[0], hosts.STALL_STATUS)
+        assert "a host has stalled" in processes.finish(both[0], stall.STALL_STATUS)
 
 
 @pytest.mark.parametrize(

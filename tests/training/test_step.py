@@ -8,12 +8,12 @@ import pytest
 
 import recjax
 from recjax.data import Loader, prepare
+from recjax.pipeline.transfer import host_rows
 from recjax.sharding.hardware import Hardware
 from recjax.sharding.mesh import create_mesh
-from recjax.training import offline_compile
 from recjax.training.run_pipeline import RunPipeline
+from recjax.training.sizing import offline_compile
 from recjax.training.state import Blueprint
-from recjax.training.transfer import host_rows
 
 # No device count divides the batch, and every fourth batch is short.
 SETTINGS = [

@@ -72,8 +72,8 @@ def main(argv: list[str]) -> None:
     config = shared.load_config(FLAGS)
     shared.start_devices(FLAGS)
 
-    from recjax.training.bench import bench
-    from recjax.training.hosts import is_first_host
+    from recjax.sharding.hosts import is_first_host
+    from recjax.training.sizing.bench import bench
 
     report = bench(config, repeats=FLAGS.repeats, profile=FLAGS.profile)
     if is_first_host() and FLAGS.json:

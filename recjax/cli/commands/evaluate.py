@@ -26,8 +26,8 @@ def main(argv: list[str]) -> None:
     shared.require(FLAGS, "workdir", "data")
     shared.start_devices(FLAGS)
 
+    from recjax.sharding.hosts import is_first_host
     from recjax.training.evaluation import evaluate
-    from recjax.training.hosts import is_first_host
 
     metrics = evaluate(FLAGS.workdir, FLAGS.data, step=shared.step(FLAGS))
     if is_first_host():

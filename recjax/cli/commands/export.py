@@ -32,11 +32,11 @@ def main(argv: list[str]) -> None:
     shared.require(FLAGS, "workdir", "output")
     shared.start_devices(FLAGS)
 
+    from recjax.exporting.writer import export
     from recjax.serving.errors import StoreError
     from recjax.serving.folder import Export
     from recjax.serving.stores.selection import find_store
-    from recjax.serving.writer import export
-    from recjax.training.hosts import is_first_host
+    from recjax.sharding.hosts import is_first_host
 
     if FLAGS.store is not None:
         find_store(FLAGS.store)  # A bad URL is refused before the work is done.

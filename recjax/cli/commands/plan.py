@@ -39,7 +39,7 @@ def main(argv: list[str]) -> None:
     from recjax.sharding.estimate import check_fit
     from recjax.sharding.hardware import Hardware
     from recjax.sharding.mesh import create_mesh
-    from recjax.training import fit, offline_compile
+    from recjax.training.sizing import fit, offline_compile
     from recjax.training.state import Blueprint
 
     hardware = Hardware.of(create_mesh()) if is_local else Hardware.named(FLAGS.target)

@@ -48,7 +48,7 @@ def main(argv: list[str]) -> None:
     shared.start_devices(FLAGS)
 
     from recjax.cli.progress import TerminalProgress
-    from recjax.training.hosts import is_first_host
+    from recjax.sharding.hosts import is_first_host
     from recjax.training.loop import train
 
     result = train(

@@ -11,8 +11,8 @@ import numpy as np
 from recjax.compat.dlrm.flags import Flags
 from recjax.compat.dlrm.settings import Epoch
 from recjax.data import PreparedData
-from recjax.training.loss import LossConfig, sample_losses
-from recjax.training.metrics import auc
+from recjax.tasks.loss import LossConfig, sample_losses
+from recjax.tasks.metrics import auc
 from recjax.training.observers import Observer
 from recjax.training.state import TrainState
 

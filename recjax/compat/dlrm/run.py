@@ -18,9 +18,9 @@ from recjax.compat.importing import export_weights
 from recjax.compat.state_dicts import StateDict, load_state_dict
 from recjax.compat.toml_text import to_toml
 from recjax.compat.weight_files import read_state_dict
+from recjax.config.loading import config_from_dict
 from recjax.data import PreparedData, prepare
 from recjax.errors import InputError
-from recjax.training.config_file import config_from_dict
 from recjax.training.loop import train
 from recjax.training.observers import Observer
 from recjax.training.state import TrainState

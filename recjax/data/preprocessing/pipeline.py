@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 from etils import epath
 
-from recjax.data import manifest, values
+from recjax.data import values
 from recjax.data.config import DataConfig
 from recjax.data.preprocessing import fit, shuffle, spill
 from recjax.data.preprocessing.split import Split
@@ -23,7 +23,8 @@ from recjax.data.sources import discovery
 from recjax.data.sources.chunk import Piece, Request
 from recjax.data.transform import Transform
 from recjax.errors import InputError
-from recjax.paths import is_bucket
+from recjax.storage import manifest
+from recjax.storage.paths import is_bucket
 
 FILE, VERSION = discovery.PREPROCESSED_FILE, 1
 

@@ -14,7 +14,7 @@ from etils import epath
 from recjax.data.sources import arrays, frames, parquet, text, tfds
 from recjax.data.sources.chunk import Piece, Request
 from recjax.errors import InputError
-from recjax.paths import absolute, is_bucket
+from recjax.storage.paths import absolute, is_bucket
 
 PREPROCESSED_FILE = "_recjax.json"
 _NOT_DATA = re.compile(r"[_.].*|readme.*|.*\.(json|pbtxt|md|toml)", re.IGNORECASE)

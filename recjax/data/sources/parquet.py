@@ -12,7 +12,7 @@ from etils import epath
 
 from recjax.data.sources.chunk import Chunk, Piece, Request, by_row, normalize
 from recjax.errors import InputError
-from recjax.paths import is_bucket
+from recjax.storage.paths import is_bucket
 
 _PLAIN_TYPES = {"FLOAT": np.dtype("<f4"), "INT64": np.dtype("<i8")}
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from recjax.config.loading import config_to_dict
+from recjax.config.run import RunConfig
 from recjax.data import PreparedData
-from recjax.training.config import RunConfig
-from recjax.training.config_file import config_to_dict
-from recjax.training.files import replace_text
-from recjax.training.metrics import Metrics, auc
+from recjax.storage.files import replace_text
+from recjax.tasks.metrics import Metrics, auc
 from recjax.training.observers import Observer
 from recjax.training.report.curves import compute_curves
 from recjax.training.report.history import History

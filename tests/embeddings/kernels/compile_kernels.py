@@ -14,7 +14,7 @@ from recjax.embeddings.kernels import pallas_tpu, xla
 from recjax.embeddings.kernels.sparsecore import compiler_options
 from recjax.embeddings.layout import RowLayout
 from recjax.sharding.hardware import Hardware
-from recjax.training.offline_compile import slice_devices
+from recjax.training.sizing.offline_compile import slice_devices
 
 NUM_ROWS = 2**24
 WIDTHS_AND_RULES = (

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
+from recjax.config.loading import load_config
 from recjax.data import Loader, prepare
 from recjax.embeddings.kernels import pallas_gpu, pallas_tpu, selection, xla
 from recjax.sharding.hardware import Hardware
 from recjax.sharding.mesh import ALL_AXES
-from recjax.training.config_file import load_config
-from recjax.training.offline_compile import trace_step
 from recjax.training.run_pipeline import RunPipeline
+from recjax.training.sizing.offline_compile import trace_step
 from recjax.training.state import Blueprint
 from tests.embeddings.kernels import gpu_races
 

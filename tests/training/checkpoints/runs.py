@@ -7,9 +7,9 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
+from recjax.config.loading import load_config
 from recjax.embeddings.dynamic.ledger import RECORD
 from recjax.embeddings.dynamic.saved_format import read_parts
-from recjax.training.config_file import load_config
 from recjax.training.observers import Observer
 
 CONFIG = pathlib.Path(__file__).with_name("tiny.toml")

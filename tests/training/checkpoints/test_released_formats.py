@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from recjax.training.loop import train
-from recjax.training.trained_run import load_run
+from recjax.training.resume.trained_run import load_run
 from tests.training.checkpoints.make_fixture import FOLDER
 
 

@@ -13,14 +13,14 @@ import orbax.checkpoint as ocp
 import pytest
 from etils import epath
 
+from recjax.checkpoints import dense, folder, restoring, table_files
+from recjax.checkpoints.row_writer import RowWriter
+from recjax.checkpoints.saving import Saver
 from recjax.errors import InputError
 from recjax.sharding.hardware import Hardware
-from recjax.training.checkpoints import dense, folder, restoring, table_files
-from recjax.training.checkpoints.description import Progress
-from recjax.training.checkpoints.row_writer import RowWriter
-from recjax.training.checkpoints.saving import Saver
+from recjax.training.resume.description import Progress
+from recjax.training.resume.trained_run import TrainedRun, load_run, save_run
 from recjax.training.state import Blueprint
-from recjax.training.trained_run import TrainedRun, load_run, save_run
 from recjax.training.workdir import Workdir
 from tests.training.checkpoints.runs import assert_same_model, contents, names_in, tiny
 

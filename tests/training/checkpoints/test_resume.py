@@ -10,16 +10,17 @@ import signal
 
 import pytest
 
+from recjax.checkpoints import restoring
+from recjax.config.loading import config_to_dict
 from recjax.data import prepare
 from recjax.errors import InputError
-from recjax.training.best import Best
-from recjax.training.checkpoints import changes, restoring
-from recjax.training.checkpoints.description import Progress
-from recjax.training.config_file import config_to_dict
+from recjax.tasks.metrics import Metrics
 from recjax.training.loop import train
-from recjax.training.metrics import Metrics
 from recjax.training.observers import Observer
-from recjax.training.trained_run import load_run
+from recjax.training.resume import changes
+from recjax.training.resume.best import Best
+from recjax.training.resume.description import Progress
+from recjax.training.resume.trained_run import load_run
 from recjax.training.workdir import Workdir
 from tests.training.checkpoints.runs import At, assert_same_model, contents, figures, names_in, tiny
 

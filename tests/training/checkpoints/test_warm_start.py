@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
+from recjax.checkpoints import dense
+from recjax.config.loading import config_from_dict
 from recjax.embeddings.initial_values import initial_rows
 from recjax.errors import InputError
-from recjax.training.checkpoints import dense
-from recjax.training.config_file import config_from_dict
 from recjax.training.loop import train
 from recjax.training.observers import Observer
-from recjax.training.trained_run import load_run
+from recjax.training.resume.trained_run import load_run
 
 
 class Started(Exception):

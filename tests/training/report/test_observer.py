@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import auc
 
-from recjax.training.config_file import load_config
+from recjax.config.loading import load_config
 from recjax.training.loop import train
 from recjax.training.observers import Observer
 from tests.training.report.pages import Page

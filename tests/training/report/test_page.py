@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
+from recjax.config.loading import load_config
 from recjax.sharding.estimate import estimate
 from recjax.sharding.hardware import Hardware
-from recjax.training.config_file import load_config
 from recjax.training.report.charts import Axis, Line
 from recjax.training.report.curves import compute_curves
 from recjax.training.report.history import History

@@ -1,0 +1,167 @@
+"""The files of resident static tables: chunks of rows that are known by table, id and column.
+
+Each host writes the shards that it holds, without their stacking, packing and padding. These are
+not Orbax arrays, whose chunks must divide a shard evenly and have no checksum: another mesh could
+not read part of a shard of a prime number of rows, and a changed byte would go unnoticed.
+"""
+
+import collections
+import dataclasses
+import zlib
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import jax
+import numpy as np
+from etils import epath
+from flax import nnx
+
+from recjax.embeddings.storage import Storage
+from recjax.errors import InputError
+from recjax.storage import manifest
+from recjax.training.resume.description import FORMAT_VERSION
+from recjax.training.state import TrainState
+
+_VALUES_PER_CHUNK = 2**21
+_NUM_THREADS = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunk:
+    """Little-endian `float32[count, width]`: the ids `first_id + stride * i`, from `column` on.
+
+    Attributes:
+        state: The name of an optimizer state, or `None` for the rows themselves.
+    """
+
+    table: str
+    state: str | None
+    first_id: int
+    stride: int
+    count: int
+    column: int
+    width: int
+    file: str
+    offset: int
+    crc32: int
+
+    def ids(self) -> np.ndarray:
+        return self.first_id + self.stride * np.arange(self.count)
+
+
+def stack_arrays(
+    state: TrainState, index: int
+) -> Iterator[tuple[str | None, Storage, nnx.Variable]]:
+    """Yields a stack's rows, under `None`, and then each of their optimizer states."""
+    stacked = state.embed.stacks[index]
+    yield None, stacked.storage, state.embed.tables[index]
+    names = [spec.name for spec in stacked.rule.state_specs]
+    yield from zip(names, stacked.state_storages, state.row_optimizer.states[index], strict=True)
+
+
+def position_of(shard: jax.Shard, storage: Storage) -> int:
+    """Returns a shard's position along the `model` axis; 0 in a replicated stack."""
+    return (shard.index[0].start or 0) // storage.shard_shape[0]
+
+
+class Snapshot:
+    """A copy, in host memory, of the shards that this host saves. Of replicas, one is saved.
+
+    Args:
+        is_final: No step follows until it is written, so a CPU's shards need no copy.
+    """
+
+    def __init__(self, state: TrainState, *, is_final: bool = False) -> None:
+        fetch = np.asarray if is_final else copy_to_host
+        found = [
+            (f"{index}-{which}-{position_of(shard, storage)}.bin", name, storage, shard)
+            for index in range(len(state.embed.stacks))
+            if index not in state.embed.dynamic_stacks
+            for which, (name, storage, variable) in enumerate(stack_arrays(state, index))
+            for shard in variable.get_value().addressable_shards
+            if shard.replica_id == 0
+        ]
+        for *_, shard in found:
+            shard.data.copy_to_host_async()
+        self._shards = {
+            file: (name, storage, position_of(shard, storage), fetch(shard.data))
+            for file, name, storage, shard in found
+        }
+
+    def write(self, folder: epath.Path) -> None:
+        """Writes the files and this host's index, once, from any thread.
+
+        Raises:
+            FloatingPointError: With a table's name, if it holds NaN or infinity.
+        """
+        folder.mkdir(exist_ok=True)
+        with ThreadPoolExecutor(_NUM_THREADS) as pool:
+            written = pool.map(self._write_shard, [folder / file for file in self._shards])
+            chunks = [vars(chunk) for some in written for chunk in some]
+        manifest.write(_index(folder, jax.process_index()), FORMAT_VERSION, {"chunks": chunks})
+
+    def _write_shard(self, path: epath.Path) -> list[Chunk]:
+        name, storage, position, stored = self._shards.pop(path.name)
+        width, chunks, offset = int(storage.layout.dim), [], 0
+        rows = stored.reshape(-1, storage.layout.padded_dim)[:, :width]
+        # A power of four, which restoring pads to.
+        size = 4 ** (max(_VALUES_PER_CHUNK // width, 1).bit_length() - 1 >> 1)
+        with path.open("wb") as file:
+            for piece in (each for each in storage.stack.pieces if position in each.positions):
+                table, rank = piece.table.name, piece.positions.index(position)
+                ids = range(rank, piece.table.num_rows, len(piece.positions))
+                own = rows[piece.offsets[rank] :][: len(ids)]
+                for start in range(0, len(ids), size):
+                    values = np.ascontiguousarray(own[start : start + size], "<f4")
+                    if not np.isfinite(values).all():
+                        raise FloatingPointError(table)
+                    file.write(data := values.data.cast("B"))  # type: ignore[arg-type]
+                    place = ids[start], ids.step, len(values), piece.start, width
+                    chunks.append(Chunk(table, name, *place, path.name, offset, zlib.crc32(data)))
+                    offset += len(data)
+        return chunks
+
+
+def copy_to_host(array: jax.Array) -> np.ndarray:
+    """Returns the values of an array on one device, in memory that later steps leave alone."""
+    # On a CPU, `asarray` is a view of the buffer that the next step updates in place.
+    (device,) = array.devices()
+    return np.array(array) if device.platform == "cpu" else np.asarray(array)
+
+
+def read_index(folder: epath.Path, num_hosts: int) -> list[Chunk]:
+    """Returns the chunks that all hosts wrote."""
+
+    def read(host: int) -> list[Chunk]:
+        content = manifest.read(_index(folder, host), FORMAT_VERSION, "complete")
+        return [Chunk(**each) for each in content["chunks"]]
+
+    with ThreadPoolExecutor(_NUM_THREADS) as pool:
+        return [chunk for some in pool.map(read, range(num_hosts)) for chunk in some]
+
+
+def read_chunks(folder: epath.Path, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, np.ndarray]]:
+    """Yields each chunk with its checked values, reading a few ahead."""
+    ahead: collections.deque[Future[tuple[Chunk, np.ndarray]]] = collections.deque()
+    with ThreadPoolExecutor(_NUM_THREADS) as pool:
+        for chunk in chunks:
+            ahead.append(pool.submit(_read_chunk, folder / chunk.file, chunk))
+            if len(ahead) > _NUM_THREADS:
+                yield ahead.popleft().result()
+        yield from (future.result() for future in ahead)
+
+
+def _read_chunk(path: epath.Path, chunk: Chunk) -> tuple[Chunk, np.ndarray]:
+    try:
+        with path.open("rb") as file:
+            file.seek(chunk.offset)
+            data = file.read(4 * chunk.count * chunk.width)
+    except OSError as error:
+        raise InputError(f"{path} is missing or damaged ({error}).") from error
+    if len(data) != 4 * chunk.count * chunk.width or zlib.crc32(data) != chunk.crc32:
+        raise InputError(f"{path} is damaged: rows of table {chunk.table!r} have changed.")
+    return chunk, np.frombuffer(data, "<f4").reshape(chunk.count, chunk.width)
+
+
+def _index(folder: epath.Path, host: int) -> epath.Path:
+    return folder / f"host-{host}.json"

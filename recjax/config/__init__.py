@@ -1,0 +1,1 @@
+"""A run's settings, from a file to dataclasses."""

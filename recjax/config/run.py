@@ -1,0 +1,76 @@
+"""The settings of a run. `docs/configs.md` describes every key."""
+
+import dataclasses
+from typing import Annotated
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from recjax.config.checkpoint import CheckpointConfig
+from recjax.config.optimizers import OptimizerConfig
+from recjax.config.schedule import ScheduleConfig
+from recjax.config.tables import EmbeddingsConfig
+from recjax.data import DataConfig
+from recjax.errors import InputError
+from recjax.sharding.config import ShardingConfig
+from recjax.tasks.loss import LossConfig
+from recjax.tasks.model_config import ModelConfig
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    """The `[train]` table.
+
+    Attributes:
+        batch_size: Samples per update, over all devices.
+        steps: When set, it wins over `epochs`.
+        microbatches: Computes a batch's gradient in this many parts, to save memory.
+        clip_norm: The most that the joint norm of dense and row gradients may be.
+        log_every: Steps between lines of `metrics.jsonl`.
+    """
+
+    batch_size: PositiveInt = 256
+    steps: NonNegativeInt | None = None
+    epochs: PositiveInt = 1
+    microbatches: PositiveInt = 1
+    clip_norm: PositiveFloat | None = None
+    log_every: PositiveInt = 100
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EvalConfig:
+    """The `[eval]` table. A run is always evaluated at its end.
+
+    Attributes:
+        every: Steps between evaluations; 0 means only at the end.
+        max_batches: Evaluates only the first so many batches.
+        max_rows: Evaluates only the first so many rows.
+        batch_size: By default that of training.
+    """
+
+    every: NonNegativeInt = 0
+    max_batches: PositiveInt | None = None
+    max_rows: PositiveInt | None = None
+    batch_size: PositiveInt | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """A whole config file."""
+
+    data: DataConfig
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    embeddings: EmbeddingsConfig = dataclasses.field(default_factory=EmbeddingsConfig)
+    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+    schedule: ScheduleConfig = dataclasses.field(default_factory=ScheduleConfig)
+    loss: LossConfig = dataclasses.field(default_factory=LossConfig)
+    train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
+    eval: EvalConfig = dataclasses.field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = dataclasses.field(default_factory=CheckpointConfig)
+    sharding: ShardingConfig = dataclasses.field(default_factory=ShardingConfig)
+
+    __pydantic_config__ = {"extra": "forbid", "allow_inf_nan": False}  # noqa: RUF012
+
+    def __post_init__(self) -> None:
+        if self.checkpoint.patience and not self.eval.every:
+            raise InputError("checkpoint.patience counts evaluations, so it needs an eval.every.")

@@ -1,0 +1,1 @@
+"""Host batches to device batches."""

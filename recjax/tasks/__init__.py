@@ -1,0 +1,1 @@
+"""What is learned: features, losses, outputs and metrics."""

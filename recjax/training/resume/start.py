@@ -1,0 +1,76 @@
+"""Where a run begins: at its latest checkpoint, at another run's weights, or from nothing."""
+
+import logging
+
+from flax import nnx
+
+from recjax.checkpoints import restoring
+from recjax.config.loading import load_config
+from recjax.config.run import RunConfig
+from recjax.data import PreparedData
+from recjax.errors import InputError
+from recjax.sharding.hosts import check_agreement
+from recjax.training.resume import changes
+from recjax.training.resume.description import Progress
+from recjax.training.resume.warm_start import WarmStart, warm_start
+from recjax.training.state import Blueprint, TrainState
+from recjax.training.workdir import Workdir
+
+
+def check_start(folder: Workdir, config: RunConfig) -> None:
+    """Raises what can be known without the data, which may take hours to prepare."""
+    if not isinstance(config, RunConfig):
+        raise InputError(f"train takes what recjax.load_config returns; got {config!r}.")
+    if folder.steps():
+        saved = restoring.describe(path := folder.checkpoint())
+        if str(saved.step) != path.name:
+            raise InputError(f"{path} holds step {saved.step}. Name it so, or move it away.")
+        changes.check_config(path, saved, config)
+        return
+    if folder.config.exists():
+        try:
+            load_config(folder.config)
+        except InputError as error:
+            raise InputError(
+                f"{folder.config} is not a config of recjax, and the run would write over it. "
+                "Choose another work folder."
+            ) from error
+    if config.checkpoint.warm_start:
+        Workdir(config.checkpoint.warm_start).checkpoint(config.checkpoint.warm_start_step)
+
+
+def check_model(config: RunConfig) -> None:
+    """Raises the mistakes in the tables and the layers, none of which depends on a table's size."""
+    columns = config.data.schema(raw_keys=config.embeddings.raw_keys).sparse
+    features = tuple(column.feature(None if column.encoding == "raw" else 1) for column in columns)
+    nnx.eval_shape(Blueprint(config, features, config.data.num_dense).dense_parts)
+
+
+def warn_of_idle_steps(config: RunConfig, step: int, last_step: int) -> None:
+    if (zero_from := config.schedule.zero_from) and last_step > max(step, zero_from):
+        logging.getLogger(__name__).warning(
+            "The learning rate is 0 from step %d on, so later steps learn nothing. Raise "
+            "schedule.decay_steps, or set schedule.end_rate.",
+            zero_from,
+        )
+
+
+def start(
+    folder: Workdir, blueprint: Blueprint, data: PreparedData
+) -> tuple[TrainState, Progress, WarmStart | None]:
+    """Returns the state to go on from, and changes no file. Call it on every host."""
+    settings, steps = blueprint.config.checkpoint, folder.steps()
+    check_agreement(checkpoints=str(steps))
+    if steps:
+        saved = restoring.describe(path := folder.checkpoint())
+        changes.check_data(path, saved, data, blueprint.config)
+        return restoring.restore(path, blueprint), saved.progress, None
+    state = blueprint.create_state()
+    if not settings.warm_start:
+        return state, Progress(), None
+    source = Workdir(settings.warm_start)
+    path = source.checkpoint(settings.warm_start_step)
+    check_agreement(warm_start=path.name)
+    old = source.transform_of(restoring.describe(path))
+    taken = warm_start(state, path, old=old, new=data.transform, skip=settings.warm_start_skip)
+    return state, Progress(), taken
