@@ -1,4 +1,4 @@
-"""The error that tells a user's mistake from a fault in recjax."""
+"""The errors that tell a user's mistake, and a failure that may pass, from a fault in recjax."""
 
 import difflib
 from collections.abc import Iterable
@@ -8,6 +8,13 @@ class InputError(ValueError):
     """A setting, file or argument is wrong. The message names the cause and the cure.
 
     Commands print it without a traceback and exit with status 2.
+    """
+
+
+class TransientError(Exception):
+    """Something failed that may work later, such as a bucket, or another host of the run.
+
+    Commands print it without a traceback and exit with status 75. Repeat the call.
     """
 
 

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from recjax.cli import commands
-from recjax.errors import InputError, suggest
+from recjax.errors import InputError, TransientError, suggest
 
 
 def _commands() -> dict[str, ModuleType]:
@@ -38,6 +38,9 @@ def run(argv: list[str]) -> int:
         if argv[0] not in known:
             raise InputError(f"There is no command {argv[0]!r}. {suggest(argv[0], known)}")
         known[argv[0]].main(argv[1:])
+    except TransientError as error:
+        print(f"recjax: {error}", file=sys.stderr)
+        return os.EX_TEMPFAIL
     except (InputError, OSError) as error:
         print(f"recjax: {error}", file=sys.stderr)
         return 2
