@@ -1,5 +1,7 @@
 # The public names. Editors and type checkers read this list, and so does `__init__.py`.
 
+from recjax.checkpoints.api import restore_checkpoint as restore_checkpoint
+from recjax.checkpoints.api import save_checkpoint as save_checkpoint
 from recjax.compat.batches import from_keyed_jagged as from_keyed_jagged
 from recjax.compat.importing import export_weights as export_weights
 from recjax.compat.importing import import_weights as import_weights
@@ -28,6 +30,7 @@ from recjax.embeddings.rules import StateSpec as StateSpec
 from recjax.embeddings.specs import FeatureSpec as FeatureSpec
 from recjax.embeddings.specs import TableSpec as TableSpec
 from recjax.errors import InputError as InputError
+from recjax.errors import TransientError as TransientError
 from recjax.exporting.writer import export as export
 from recjax.exporting.writer import export_model as export_model
 from recjax.models.dcn import DLRMDCNv2 as DLRMDCNv2

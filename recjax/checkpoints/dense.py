@@ -10,6 +10,7 @@ from flax import nnx
 
 from recjax.checkpoints.table_files import copy_to_host
 from recjax.errors import InputError
+from recjax.storage import Path
 from recjax.training.state import TrainState
 
 
@@ -34,10 +35,10 @@ def checksums(arrays: dict[str, np.ndarray]) -> dict[str, int]:
     return {name: zlib.crc32(array.tobytes()) for name, array in arrays.items()}
 
 
-def read(checkpoint: epath.Path, expected: dict[str, int]) -> dict[str, np.ndarray]:
+def read(checkpoint: Path, expected: dict[str, int]) -> dict[str, np.ndarray]:
     """Returns the saved arrays, if they have the `expected` checksums."""
     try:
-        arrays = ocp.PyTreeCheckpointHandler().restore(checkpoint)
+        arrays = ocp.PyTreeCheckpointHandler().restore(epath.Path(checkpoint))
     except Exception as error:  # Orbax and TensorStore raise many kinds for a bad file.
         cause = str(error).partition(" [")[0]
         raise InputError(f"The dense model in {checkpoint} is damaged ({cause}).") from error

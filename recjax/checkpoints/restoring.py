@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from etils import epath
 from flax import nnx
 
 from recjax.checkpoints import dense, folder, table_files
@@ -15,16 +14,17 @@ from recjax.embeddings.dynamic import saving as dynamic
 from recjax.embeddings.specs import TableSpec, tables_of
 from recjax.errors import InputError
 from recjax.sharding.estimate import check_fit
+from recjax.storage import Path
 from recjax.training.resume.description import Description, TableForm
 from recjax.training.state import Blueprint, TrainState
 
 
-def describe(checkpoint: epath.Path) -> Description:
+def describe(checkpoint: Path) -> Description:
     with explained_damage(checkpoint):
         return Description.read(checkpoint)
 
 
-def restore(checkpoint: epath.Path, blueprint: Blueprint, **placement: Any) -> TrainState:
+def restore(checkpoint: Path, blueprint: Blueprint, **placement: Any) -> TrainState:
     """Returns the saved state as `blueprint` places it. Call it on every host.
 
     Args:
@@ -58,13 +58,13 @@ def restore(checkpoint: epath.Path, blueprint: Blueprint, **placement: Any) -> T
     return state
 
 
-def check_dynamic_tables(checkpoint: epath.Path, saved: Description) -> None:
+def check_dynamic_tables(checkpoint: Path, saved: Description) -> None:
     if dynamic.saved_tables(checkpoint / "dynamic") != set(saved.dynamic_tables):
         raise InputError(f"{checkpoint / 'dynamic'} is missing or damaged.")
 
 
 @contextlib.contextmanager
-def explained_damage(checkpoint: epath.Path) -> Iterator[None]:
+def explained_damage(checkpoint: Path) -> Iterator[None]:
     """Adds the way back to the previous checkpoint to an error that names this one's files."""
     try:
         yield
@@ -80,9 +80,7 @@ def explained_damage(checkpoint: epath.Path) -> Iterator[None]:
         ) from error
 
 
-def _check_tables(
-    checkpoint: epath.Path, saved: Description, tables: Mapping[str, TableSpec]
-) -> None:
+def _check_tables(checkpoint: Path, saved: Description, tables: Mapping[str, TableSpec]) -> None:
     forms = {name: TableForm.of(table) for name, table in tables.items()}
     then, now = ({name: str(form) for name, form in each.items()} for each in (saved.tables, forms))
     _check_same(checkpoint, "table", then, now)
@@ -94,7 +92,7 @@ def _check_tables(
 
 
 def _check_dense(
-    checkpoint: epath.Path,
+    checkpoint: Path,
     saved: Description,
     blueprint: Blueprint,
     then: Mapping[str, tuple[int, ...]],
@@ -108,7 +106,7 @@ def _check_dense(
 
 
 def _other_optimizer(
-    checkpoint: epath.Path, saved: Description, part: str, old: str, new: str
+    checkpoint: Path, saved: Description, part: str, old: str, new: str
 ) -> InputError:
     again = "import the weights again with this config, or " if saved.progress.data is None else ""
     return InputError(
@@ -119,7 +117,7 @@ def _other_optimizer(
 
 
 def _check_same(
-    checkpoint: epath.Path, what: str, saved: Mapping[str, Any], wanted: Mapping[str, Any]
+    checkpoint: Path, what: str, saved: Mapping[str, Any], wanted: Mapping[str, Any]
 ) -> None:
     for name in {**saved, **wanted}:
         if saved.get(name) != wanted.get(name):

@@ -10,7 +10,6 @@ from typing import Any, Self
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from etils import epath
 
 from recjax.checkpoints import dense, folder, table_files
 from recjax.config.loading import config_to_dict
@@ -19,8 +18,7 @@ from recjax.embeddings.dynamic import saving as dynamic
 from recjax.embeddings.specs import tables_of
 from recjax.errors import InputError
 from recjax.sharding.hosts import is_first_host
-from recjax.storage.files import make_durable
-from recjax.storage.paths import is_bucket
+from recjax.storage import Path, is_bucket
 from recjax.training.resume.description import (
     Description,
     Progress,
@@ -40,7 +38,7 @@ class Saver:
     removed. Leaving the `with` block waits for that.
     """
 
-    def __init__(self, path: epath.Path, blueprint: Blueprint, transform: Transform | None) -> None:
+    def __init__(self, path: Path, blueprint: Blueprint, transform: Transform | None) -> None:
         self._path, self._blueprint, self._transform = path, blueprint, transform
         self._handler = _Handler()
         options = ocp.AsyncOptions(timeout_secs=_TIMEOUT_S, create_directories_asynchronously=False)
@@ -91,7 +89,9 @@ class Saver:
         )
         tables = table_files.Snapshot(state, is_final=is_final), dynamic.snapshot(state.embed)
         try:
-            self._checkpointer.save(self._path / str(step), _Contents(description, arrays, *tables))
+            self._checkpointer.save(
+                str(self._path / str(step)), _Contents(description, arrays, *tables)
+            )
         except OSError as error:
             raise self._failure(step, error) from error
         best_step = progress.best.step if progress.best else None
@@ -151,12 +151,12 @@ class _Handler(ocp.AsyncCheckpointHandler):
         self._dense = ocp.PyTreeCheckpointHandler()
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="recjax-checkpoint")
 
-    async def async_save(self, directory: epath.Path, args: "_Contents") -> list[Any]:
+    async def async_save(self, directory: Path, args: "_Contents") -> list[Any]:
         futures = await self._dense.async_save(directory, args=ocp.args.PyTreeSave(args.dense))
-        self.writing = self._writer.submit(args.write, directory)
+        self.writing = self._writer.submit(args.write, Path(directory))
         return [*(futures or ()), self.writing]
 
-    def finalize(self, directory: epath.Path) -> None:
+    def finalize(self, directory: Path) -> None:
         self._dense.finalize(directory)
         _make_all_durable(directory)
 
@@ -164,10 +164,10 @@ class _Handler(ocp.AsyncCheckpointHandler):
         self._writer.shutdown()
         self._dense.close()
 
-    def save(self, directory: epath.Path, *args: Any, **kwargs: Any) -> None:
+    def save(self, directory: Path, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError("Use an AsyncCheckpointer.")
 
-    def restore(self, directory: epath.Path, *args: Any, **kwargs: Any) -> Any:
+    def restore(self, directory: Path, *args: Any, **kwargs: Any) -> Any:
         return self._dense.restore(directory, *args, **kwargs)
 
 
@@ -179,15 +179,16 @@ class _Contents(ocp.args.CheckpointArgs):
     tables: table_files.Snapshot
     dynamic_tables: dynamic.Snapshot
 
-    def write(self, directory: epath.Path) -> None:
+    def write(self, directory: Path) -> None:
         self.tables.write(directory / "tables")
         self.dynamic_tables.write(directory / "dynamic")
         if is_first_host():
             self.description.write(directory)
 
 
-def _make_all_durable(directory: epath.Path) -> None:
+def _make_all_durable(directory: Path) -> None:
     """Covers every host's files: a network file system has taken them when they were closed."""
     for parent, _, names in () if is_bucket(directory) else os.walk(directory):
         for name in names:
-            make_durable(epath.Path(parent) / name)
+            with open(os.path.join(parent, name), "rb") as file:
+                os.fsync(file.fileno())

@@ -13,15 +13,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 import numpy as np
-from etils import epath
 from flax import nnx
 
 from recjax.embeddings.storage import Storage
 from recjax.errors import InputError
-from recjax.storage import manifest
-from recjax.training.resume.description import FORMAT_VERSION
+from recjax.storage import Path, commit_file, manifest
 from recjax.training.state import TrainState
 
+_INDEX = manifest.Format("complete")
 _VALUES_PER_CHUNK = 2**21
 _NUM_THREADS = 4
 
@@ -88,25 +87,25 @@ class Snapshot:
             for file, name, storage, shard in found
         }
 
-    def write(self, folder: epath.Path) -> None:
+    def write(self, folder: Path) -> None:
         """Writes the files and this host's index, once, from any thread.
 
         Raises:
             FloatingPointError: With a table's name, if it holds NaN or infinity.
         """
-        folder.mkdir(exist_ok=True)
+        folder.mkdir()
         with ThreadPoolExecutor(_NUM_THREADS) as pool:
             written = pool.map(self._write_shard, [folder / file for file in self._shards])
             chunks = [vars(chunk) for some in written for chunk in some]
-        manifest.write(_index(folder, jax.process_index()), FORMAT_VERSION, {"chunks": chunks})
+        _INDEX.write(_index(folder, jax.process_index()), {"chunks": chunks})
 
-    def _write_shard(self, path: epath.Path) -> list[Chunk]:
+    def _write_shard(self, path: Path) -> list[Chunk]:
         name, storage, position, stored = self._shards.pop(path.name)
         width, chunks, offset = int(storage.layout.dim), [], 0
         rows = stored.reshape(-1, storage.layout.padded_dim)[:, :width]
         # A power of four, which restoring pads to.
         size = 4 ** (max(_VALUES_PER_CHUNK // width, 1).bit_length() - 1 >> 1)
-        with path.open("wb") as file:
+        with commit_file(path) as file:
             for piece in (each for each in storage.stack.pieces if position in each.positions):
                 table, rank = piece.table.name, piece.positions.index(position)
                 ids = range(rank, piece.table.num_rows, len(piece.positions))
@@ -129,18 +128,18 @@ def copy_to_host(array: jax.Array) -> np.ndarray:
     return np.array(array) if device.platform == "cpu" else np.asarray(array)
 
 
-def read_index(folder: epath.Path, num_hosts: int) -> list[Chunk]:
+def read_index(folder: Path, num_hosts: int) -> list[Chunk]:
     """Returns the chunks that all hosts wrote."""
 
     def read(host: int) -> list[Chunk]:
-        content = manifest.read(_index(folder, host), FORMAT_VERSION, "complete")
+        content = _INDEX.read(_index(folder, host)).content
         return [Chunk(**each) for each in content["chunks"]]
 
     with ThreadPoolExecutor(_NUM_THREADS) as pool:
         return [chunk for some in pool.map(read, range(num_hosts)) for chunk in some]
 
 
-def read_chunks(folder: epath.Path, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, np.ndarray]]:
+def read_chunks(folder: Path, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, np.ndarray]]:
     """Yields each chunk with its checked values, reading a few ahead."""
     ahead: collections.deque[Future[tuple[Chunk, np.ndarray]]] = collections.deque()
     with ThreadPoolExecutor(_NUM_THREADS) as pool:
@@ -151,9 +150,9 @@ def read_chunks(folder: epath.Path, chunks: Iterable[Chunk]) -> Iterator[tuple[C
         yield from (future.result() for future in ahead)
 
 
-def _read_chunk(path: epath.Path, chunk: Chunk) -> tuple[Chunk, np.ndarray]:
+def _read_chunk(path: Path, chunk: Chunk) -> tuple[Chunk, np.ndarray]:
     try:
-        with path.open("rb") as file:
+        with path.open() as file:
             file.seek(chunk.offset)
             data = file.read(4 * chunk.count * chunk.width)
     except OSError as error:
@@ -163,5 +162,5 @@ def _read_chunk(path: epath.Path, chunk: Chunk) -> tuple[Chunk, np.ndarray]:
     return chunk, np.frombuffer(data, "<f4").reshape(chunk.count, chunk.width)
 
 
-def _index(folder: epath.Path, host: int) -> epath.Path:
+def _index(folder: Path, host: int) -> Path:
     return folder / f"host-{host}.json"

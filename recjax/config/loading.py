@@ -16,7 +16,7 @@ import pydantic
 from recjax.config.keys import explain, keys_at
 from recjax.config.run import RunConfig
 from recjax.errors import InputError, suggest
-from recjax.storage.paths import absolute
+from recjax.storage import Path
 
 # A part of a dotted key. As in TOML, quotes keep a name with dots whole.
 _NAME = re.compile(r"\"[^\"]*\"|'[^']*'|[^.]+")
@@ -40,7 +40,7 @@ def load_config(name_or_file: str | os.PathLike[str], overrides: Sequence[str] =
         InputError: For an unknown key, with the nearest known one, or a value that is not allowed.
     """
     name, builtin = os.fspath(name_or_file), builtin_configs()
-    file = builtin.get(name) or absolute(name)
+    file = builtin.get(name) or Path(name)
     if name not in builtin and (not file.exists() or file.is_dir()):
         if file.is_dir() and (saved := file / "config.json").exists():
             raise InputError(f"{name} is a folder. Give a config's file, such as {saved}.")

@@ -19,9 +19,19 @@ class Batch:
         labels: `float32[batch]`.
         mask: `bool[batch]`, false for padding. A padding row's ids are `NO_ID`; its keys, dense
             values and label are 0.
+        targets: With several labels, `float32[batch]` of each by name. `labels` is the first.
+        weights: `float32[batch]` by label, where rows have weights or may lack that label, which
+            then weighs 0. A label that is not here weighs 1 in every row.
+        groups: `int64[batch]` keys of the group column, if there is one. They stay on the host.
+        shared: Arrays that have no batch axis and are the same on every host, such as negatives.
     """
 
     dense: Array
     ids: dict[str, Array | Bags]
     labels: Array
     mask: Array
+    _: dataclasses.KW_ONLY
+    targets: dict[str, Array] = dataclasses.field(default_factory=dict)
+    weights: dict[str, Array] = dataclasses.field(default_factory=dict)
+    groups: Array | None = None
+    shared: dict[str, Array] = dataclasses.field(default_factory=dict)

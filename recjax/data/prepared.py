@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from etils import epath
 
 from recjax.data import store, synthetic
 from recjax.data.batch import Batch
@@ -21,8 +20,7 @@ from recjax.data.sources import discovery
 from recjax.data.sources.chunk import Request
 from recjax.data.transform import Transform
 from recjax.errors import InputError
-from recjax.storage import manifest
-from recjax.storage.paths import absolute
+from recjax.storage import Path, manifest
 
 SYNTHETIC = "synthetic"
 DEFAULT_MEMORY = "2GiB"
@@ -85,12 +83,12 @@ def prepare(
         return _generate(config, seed, raw_keys)
     settings = pipeline.settings(config, raw_keys=raw_keys)
     if discovery.is_preprocessed(source):
-        folder = absolute(source)
+        folder = Path(source)
         _check_settings(folder, settings)
         return _open(folder)
     sources = pipeline.find_sources(config, source, Request(config.schema()))
     identity = [[found.identity for found in sources], settings, config.skip_bad_rows, seed]
-    folder = absolute(cache_dir) / manifest.digest([pipeline.VERSION, identity])
+    folder = Path(cache_dir) / manifest.digest([1, identity])
     if not discovery.is_preprocessed(folder):
         workers = Workers(DEFAULT_MEMORY, None, show_progress)
         pipeline.fit_and_write(config, source, folder, workers, seed=seed, raw_keys=raw_keys)
@@ -122,7 +120,7 @@ def preprocess(
         scheduler: The address of a Dask scheduler whose workers see `source` and `output`.
         show_progress: Shows progress bars on standard error.
     """
-    folder = absolute(output)
+    folder = Path(output)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(
             f"{folder} exists and is not an empty folder. Remove it or choose another."
@@ -141,7 +139,7 @@ def preprocess(
 
 def load_preprocessed(folder: str | os.PathLike) -> PreparedData:
     """Opens the output of `preprocess`. Rows are read only when a `Loader` asks for them."""
-    return _open(absolute(folder))
+    return _open(Path(folder))
 
 
 def encode_dataset(
@@ -158,7 +156,7 @@ def encode_dataset(
     transform, it is the evaluation rows, or the training rows if none were held out.
     """
     if discovery.is_preprocessed(source):
-        folder = absolute(source)
+        folder = Path(source)
         if _read_manifest(folder)["transform"] != transform.fingerprint:
             raise InputError(
                 f"{folder} was encoded with another transform than the model's, so its ids mean "
@@ -166,8 +164,8 @@ def encode_dataset(
             )
     else:
         identity = discovery.find(source, Request(transform.schema)).identity
-        name = manifest.digest([pipeline.VERSION, identity, transform.fingerprint, skip_bad_rows])
-        folder = absolute(cache_dir) / name
+        name = manifest.digest([1, identity, transform.fingerprint, skip_bad_rows])
+        folder = Path(cache_dir) / name
         if not discovery.is_preprocessed(folder):
             workers = Workers(DEFAULT_MEMORY, None, show_progress)
             pipeline.encode_and_write(transform, source, folder, workers, skip_bad_rows)
@@ -199,11 +197,11 @@ def _generate(config: DataConfig, seed: int, raw_keys: bool) -> PreparedData:
     )
 
 
-def _read_manifest(folder: epath.Path) -> dict[str, Any]:
-    return manifest.read(folder / pipeline.FILE, pipeline.VERSION, "preprocessed data")
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    return pipeline.FORMAT.read(folder / pipeline.FILE).content
 
 
-def _check_settings(folder: epath.Path, settings: dict[str, Any]) -> None:
+def _check_settings(folder: Path, settings: dict[str, Any]) -> None:
     stored = _read_manifest(folder)["settings"]
     for key, value in json.loads(json.dumps(settings)).items():
         if stored.get(key) != value:
@@ -213,7 +211,7 @@ def _check_settings(folder: epath.Path, settings: dict[str, Any]) -> None:
             )
 
 
-def _open(folder: epath.Path) -> PreparedData:
+def _open(folder: Path) -> PreparedData:
     content, transform = _read_manifest(folder), Transform.load(folder / "transform")
     if transform.fingerprint != content["transform"]:
         raise InputError(f"{folder / 'transform'} is not the one that encoded these rows.")

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from etils import epath
 
 from recjax.data.block import Block, Layout
 from recjax.data.sources import parquet
 from recjax.data.transform import Transform
 from recjax.errors import InputError
+from recjax.storage import Path
 
 
 def file_name(number: int) -> str:
@@ -37,7 +37,7 @@ def write_file(path: str, blocks: Iterable[Block], transform: Transform) -> list
 
 
 def write_listing(
-    folder: epath.Path, final_folder: epath.Path, sizes: Sequence[int], transform: Transform
+    folder: Path, final_folder: Path, sizes: Sequence[int], transform: Transform
 ) -> None:
     """Writes HugeCTR's two files about a folder whose files have `sizes` rows."""
     names = [file_name(number) for number in range(len(sizes))]
@@ -56,7 +56,7 @@ def write_listing(
 
 
 def block_reader(
-    folder: epath.Path, layout: Layout, num_rows: int, file_rows: int
+    folder: Path, layout: Layout, num_rows: int, file_rows: int
 ) -> Callable[[int], Block]:
     """Returns a reader of a folder's blocks. Each file but the last has `file_rows` rows."""
     num_columns = 1 + layout.num_dense + sum(1 + feature.weighted for feature in layout.features)

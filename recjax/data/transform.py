@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import numpy as np
 import pydantic
-from etils import epath
 
 from recjax.data import hashing
 from recjax.data.batch import Batch
@@ -20,10 +19,9 @@ from recjax.data.sources import discovery, frames
 from recjax.data.sources.chunk import Request
 from recjax.data.vocabulary import Vocabularies
 from recjax.errors import InputError, suggest
-from recjax.storage import manifest
-from recjax.storage.paths import absolute
+from recjax.storage import Path, manifest
 
-_FILE, _VERSION = "transform.json", 1
+_FILE, _FORMAT = "transform.json", manifest.Format("a recjax transform")
 _GROUP_VALUES = 2**15
 
 
@@ -78,8 +76,8 @@ class Transform:
     @classmethod
     def load(cls, folder: str | os.PathLike, *, verify: bool = True) -> Self:
         """Reads a saved transform. `verify` reads the vocabularies once, to check their bytes."""
-        path = absolute(folder)
-        content = manifest.read(path / _FILE, _VERSION, "a recjax transform")
+        path = Path(folder)
+        content = _FORMAT.read(path / _FILE).content
         schema = _schema_adapter().validate_python(content["schema"])
         vocabularies = open_vocabularies(path, schema)
         if verify and vocabularies.checksum() != content["vocabularies"]:
@@ -110,23 +108,23 @@ class Transform:
     @classmethod
     def of_schema(cls, schema: Schema) -> Self:
         """Returns the transform of columns that have their sizes, and no vocabulary or moments."""
-        none = Vocabularies(epath.Path(), [])
+        none = Vocabularies(Path("."), [])
         return cls(schema, {}, none, none.checksum())
 
     def save(self, folder: str | os.PathLike) -> None:
         """Writes the transform into a folder of its own, which can be moved."""
-        path = absolute(folder)
+        path = Path(folder)
         if (path / _FILE).exists():
             if Transform.load(path).fingerprint == self.fingerprint:
                 return
             raise InputError(f"{path} holds another transform. Remove it or choose another.")
-        path.mkdir(parents=True, exist_ok=True)
+        path.mkdir()
         self._vocabularies.save(path)
         self.write_manifest(path)
 
-    def write_manifest(self, folder: epath.Path) -> None:
+    def write_manifest(self, folder: Path) -> None:
         """Completes a folder that already holds the vocabularies."""
-        manifest.write(folder / _FILE, _VERSION, self._content)
+        _FORMAT.write(folder / _FILE, self._content)
 
     def encode(self, rows: Any) -> Batch:
         """Encodes rows that are in memory, in order. Labels are 0 where there is no valid one.
@@ -181,7 +179,7 @@ class Transform:
         return block
 
 
-def open_vocabularies(folder: epath.Path, schema: Schema) -> Vocabularies:
+def open_vocabularies(folder: Path, schema: Schema) -> Vocabularies:
     sizes = [c.vocabulary_size or 1 for c in schema.sparse if c.encoding == "vocabulary"]
     return Vocabularies(folder, sizes)
 

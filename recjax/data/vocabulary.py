@@ -10,11 +10,10 @@ from collections.abc import Iterable, Sequence
 from typing import IO
 
 import numpy as np
-from etils import epath
 
 from recjax.data import hashing, native_functions
 from recjax.errors import InputError
-from recjax.storage.paths import is_bucket
+from recjax.storage import Path, commit_file, is_bucket
 
 _HASHES, _STARTS = "hashes.bin", "starts.bin"
 _END = np.array([2**64 - 1], "<u8")
@@ -34,7 +33,7 @@ class Vocabularies:
         sizes: Of each vocabulary, with its row 0.
     """
 
-    def __init__(self, folder: epath.Path, sizes: Sequence[int]):
+    def __init__(self, folder: Path, sizes: Sequence[int]):
         bits = np.array([_bits(size) for size in sizes], np.int64)
         self._sizes = np.array(sizes, np.int64)
         self._shifts = (64 - bits).astype(np.uint64)
@@ -75,16 +74,16 @@ class Vocabularies:
         digest.update(self._starts.data)
         return digest.hexdigest()
 
-    def save(self, folder: epath.Path) -> None:
+    def save(self, folder: Path) -> None:
         for name, array in ((_HASHES, self._hashes), (_STARTS, self._starts)):
-            with (folder / name).open("wb") as file:
+            with commit_file(folder / name) as file:
                 for start in range(0, len(array), _STEP):
                     file.write(array[start : start + _STEP].tobytes())
 
 
-def write(folder: epath.Path, tables: Iterable[tuple[int, Iterable[np.ndarray]]]) -> None:
+def write(folder: Path, tables: Iterable[tuple[int, Iterable[np.ndarray]]]) -> None:
     """Stores vocabularies, each given as its size and its rising hashes in parts."""
-    with (folder / _HASHES).open("wb") as hashes, (folder / _STARTS).open("wb") as starts:
+    with commit_file(folder / _HASHES) as hashes, commit_file(folder / _STARTS) as starts:
         for size, parts in tables:
             bits, rank, slot = _bits(size), 0, 0
             for part in parts:
@@ -106,11 +105,11 @@ def _write_starts(file: IO[bytes], slots: np.ndarray, rank: int, start: int, sto
         file.write((rank + first + counts.cumsum() - counts).astype("<i4").tobytes())
 
 
-def _load(path: epath.Path, dtype: str, count: int) -> np.ndarray:
+def _load(path: Path, dtype: str, count: int) -> np.ndarray:
     if not count:
         return np.zeros(0, dtype)
-    if not path.exists() or path.stat().length != count * np.dtype(dtype).itemsize:
+    if not path.exists() or path.stat().size != count * np.dtype(dtype).itemsize:
         raise InputError(f"{path} is missing or cut short. Copy the whole folder again.")
     if is_bucket(path):
         return np.frombuffer(path.read_bytes(), dtype)
-    return np.asarray(np.memmap(path, dtype, "r"))
+    return np.asarray(np.memmap(str(path), dtype, "r"))

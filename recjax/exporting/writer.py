@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, get_args
 
 import numpy as np
-from etils import epath
 from flax import nnx
 
 from recjax.config.loading import config_to_dict
@@ -19,8 +18,7 @@ from recjax.serving import dense, folder, key_index, records
 from recjax.serving.folder import Contents, Input, Lookup, Table
 from recjax.serving.records import DType
 from recjax.sharding.hosts import is_first_host
-from recjax.storage import manifest
-from recjax.storage.paths import absolute
+from recjax.storage import Path
 from recjax.training.resume.trained_run import load_run
 from recjax.training.workdir import Step
 
@@ -95,7 +93,7 @@ def export_model(
 
 
 def _write(
-    path: epath.Path,
+    path: Path,
     embed: EmbeddingCollection,
     model: nnx.Module,
     dense_columns: Sequence[str],
@@ -135,13 +133,13 @@ def _write(
         contents = Contents(
             dtype, tuple(dense_columns), inputs, tables, lookups, program, fingerprint, files
         )
-        manifest.write(path / folder.MANIFEST, folder.FORMAT_VERSION, dataclasses.asdict(contents))
+        folder.FORMAT.write(path / folder.MANIFEST, dataclasses.asdict(contents))
 
 
-def _check_request(output: str | os.PathLike[str], dtype: str) -> epath.Path:
+def _check_request(output: str | os.PathLike[str], dtype: str) -> Path:
     if dtype not in get_args(DType):
         raise InputError(f"There is no dtype {dtype!r}. {suggest(str(dtype), get_args(DType))}")
-    path = absolute(output)
+    path = Path(output)
     if is_first_host() and path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(
             f"{path} exists and is not an empty folder. Choose another: a predictor may be "
@@ -177,13 +175,13 @@ def _inputs(
 
 @contextlib.contextmanager
 def _table_writer(
-    path: epath.Path, table: Table, dtype: DType
+    path: Path, table: Table, dtype: DType
 ) -> Iterator[Callable[[np.ndarray, np.ndarray], None]]:
     """Yields a function that appends keys and their rows, on the first host."""
     if not is_first_host():
         yield lambda keys, rows: None
         return
-    path.mkdir(parents=True)
+    path.mkdir()
     kind, counts = records.record_type(dtype, table.dim), []
     with contextlib.ExitStack() as stack:
         fields = {"keys": np.dtype("<i8")} | {name: kind[name] for name in kind.names or ()}
@@ -205,13 +203,13 @@ def _table_writer(
 
 
 @contextlib.contextmanager
-def _all_or_nothing(path: epath.Path) -> Iterator[None]:
+def _all_or_nothing(path: Path) -> Iterator[None]:
     """Empties the folder again after an error. After a kill, it lacks the manifest."""
-    path.mkdir(parents=True, exist_ok=True)
+    path.mkdir()
     try:
         yield
     except BaseException:
-        (path / folder.MANIFEST).unlink(missing_ok=True)
+        (path / folder.MANIFEST).remove()
         for part in ("dense", "tables", "index", folder.TRANSFORM):
-            (path / part).rmtree(missing_ok=True)
+            (path / part).remove()
         raise

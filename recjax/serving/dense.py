@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from etils import epath
 from flax import nnx
 
 from recjax.embeddings.collection import EmbeddingCollection
 from recjax.errors import InputError
 from recjax.serving.folder import Export, Program
+from recjax.storage import Path, commit_file
 
 _PROGRAM = "dense/model.stablehlo"
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
@@ -78,14 +78,14 @@ def trace(model: nnx.Module, num_dense: int, shapes: Shapes) -> DenseModel:
         ) from error
 
 
-def write(folder: epath.Path, model: DenseModel, settings: Mapping[str, Any] | None) -> Program:
+def write(folder: Path, model: DenseModel, settings: Mapping[str, Any] | None) -> Program:
     """Writes the model's files, and returns its entry in the manifest."""
     function = model.function
     (folder / _PROGRAM).parent.mkdir()
     (folder / _PROGRAM).write_bytes(function.mlir_module_serialized)
     files = {name: f"dense/{index}.npy" for index, name in enumerate(model.weights)}
     for name, weight in model.weights.items():
-        with (folder / files[name]).open("wb") as file:
+        with commit_file(folder / files[name]) as file:
             np.save(file, weight, allow_pickle=False)
     return Program(
         tuple(files.items()),

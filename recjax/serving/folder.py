@@ -1,26 +1,25 @@
 """What an exported folder holds. docs/serving.md specifies the format."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import io
 import itertools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any, Self
 
 import numpy as np
 import pydantic
-from etils import epath
 
 from recjax.data import Transform
 from recjax.embeddings.specs import Combiner
 from recjax.errors import InputError
 from recjax.serving import records
-from recjax.storage import manifest
-from recjax.storage.paths import absolute, is_bucket
+from recjax.storage import Path, commit_file, is_bucket, manifest
 
-MANIFEST, FORMAT_VERSION = "export.json", 1
+MANIFEST, FORMAT = "export.json", manifest.Format("a finished recjax export")
 TRANSFORM = "transform"
 
 
@@ -113,28 +112,30 @@ class Export:
     """An exported model on disk.
 
     Attributes:
+        version: That of the format that it was written in.
         verify: Whether each file is checked against its SHA-256 before it is used.
     """
 
-    path: epath.Path
+    path: Path
     contents: Contents
+    version: int
     verify: bool = True
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], *, verify: bool = True) -> Self:
         """Reads the manifest, and nothing else yet."""
-        folder = absolute(path)
+        folder = Path(path)
         if (folder / "checkpoints").exists() and not (folder / MANIFEST).exists():
             raise InputError(f"{folder} is a work folder. Run `recjax export` on it first.")
-        content = manifest.read(folder / MANIFEST, FORMAT_VERSION, "a finished recjax export")
-        return cls(folder, pydantic.TypeAdapter(Contents).validate_python(content), verify)
+        content, version, _ = FORMAT.read(folder / MANIFEST)
+        return cls(folder, pydantic.TypeAdapter(Contents).validate_python(content), version, verify)
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """Names this model's rows in a store. It changes with any key, value or the transform."""
         contents = self.contents
         files = {name: sha for name, sha in contents.files.items() if name.startswith("tables/")}
-        return manifest.digest([FORMAT_VERSION, files, contents.transform])
+        return manifest.digest([self.version, files, contents.transform])
 
     @functools.cached_property
     def first_rows(self) -> np.ndarray:
@@ -151,7 +152,7 @@ class Export:
             raise InputError(f"{self.path / TRANSFORM} is another model's. Copy the export again.")
         return transform
 
-    def file(self, name: str) -> epath.Path:
+    def file(self, name: str) -> Path:
         """Returns the path of one of the manifest's files, once it is checked."""
         path = self.path / name
         if not path.exists():
@@ -165,27 +166,28 @@ class Export:
         return load_array(self.file(name))
 
 
-def checksum(path: epath.Path) -> str:
+def checksum(path: Path) -> str:
     digest = hashlib.sha256()
-    with path.open("rb") as file:
+    with path.open() as file:
         while data := file.read(2**22):
             digest.update(data)
     return digest.hexdigest()
 
 
-def load_array(path: epath.Path) -> np.ndarray:
+def load_array(path: Path) -> np.ndarray:
     """Returns a `.npy` file's array, memory-mapped if the file is local."""
     try:
         if is_bucket(path):
             return np.load(io.BytesIO(path.read_bytes()), allow_pickle=False)
-        return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+        return np.asarray(np.load(str(path), mmap_mode="r", allow_pickle=False))
     except (ValueError, EOFError) as error:
         raise InputError(f"{path} is damaged ({error}). Copy the export again.") from error
 
 
-def start_array(path: epath.Path, dtype: np.dtype, shape: tuple[int, ...]) -> IO[bytes]:
-    """Opens a new `.npy` file, to which the caller writes the array's bytes."""
-    file = path.open("wb")
+@contextlib.contextmanager
+def start_array(path: Path, dtype: np.dtype, shape: tuple[int, ...]) -> Iterator[IO[bytes]]:
+    """Yields a new `.npy` file, to which the caller writes the array's bytes."""
     header = {"descr": dtype.str, "fortran_order": False, "shape": tuple(map(int, shape))}
-    np.lib.format.write_array_header_1_0(file, header)
-    return file
+    with commit_file(path) as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        yield file

@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from typing import IO
 
 import numpy as np
-from etils import epath
 
 from recjax.data import hashing, vocabulary
 from recjax.serving.folder import Export, Table, load_array, start_array
+from recjax.storage import Path
 
 UNKNOWN = -1
 """The row of a key that a table does not have."""
@@ -23,7 +23,7 @@ _KEYS_PER_SORT = 2**25
 _KEYS_PER_READ = 2**20
 
 
-def write(folder: epath.Path, tables: Sequence[Table]) -> None:
+def write(folder: Path, tables: Sequence[Table]) -> None:
     """Indexes the hash tables in `folder`, whose keys are written."""
     (folder / _FOLDER).mkdir()
     size = sum(table.num_rows + 1 for table in tables)
@@ -34,7 +34,7 @@ def write(folder: epath.Path, tables: Sequence[Table]) -> None:
         )
 
 
-def _rising_hashes(table: epath.Path, rows_file: IO[bytes]) -> Iterator[np.ndarray]:
+def _rising_hashes(table: Path, rows_file: IO[bytes]) -> Iterator[np.ndarray]:
     """Yields a table's hashes in order and writes their rows, sorting one range at a time."""
     keys = load_array(table / "keys.npy")
     rows_file.write(np.array(UNKNOWN, "<i8").tobytes())

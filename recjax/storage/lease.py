@@ -1,4 +1,4 @@
-"""Keeps a second run out of a work folder, on any machine and any storage.
+"""Keeps a second writer out of a folder, on any machine and any storage.
 
 A file lock would not do: a bucket has none, and on NFS that of a preempted machine can stay.
 """
@@ -12,99 +12,127 @@ import time
 import uuid
 from typing import Any, Self
 
-import jax
-import numpy as np
 import psutil
-from etils import epath
-from jax.experimental import multihost_utils
 
-from recjax.errors import InputError
-from recjax.sharding.hosts import is_first_host
-from recjax.storage.files import replace_text
+from recjax.errors import InputError, TransientError
+from recjax.storage.paths import Path
 
 _BEAT_S = 5.0
-_SILENCE_S = 30.0
+SILENCE_S = 30.0
+
+_held: set[str] = set()
+"""The tokens of this process's leases. One that it failed to give back is no longer here."""
 
 
 class Lease:
-    """The first host names itself in `running.json`, and rewrites that every few seconds.
+    """The owner names itself in the file `path`, and rewrites that every few seconds.
 
     An owner on this machine is looked up among its processes. One elsewhere counts as dead once
     the file has not changed for half a minute; if it was only frozen, its next `check` fails.
+
+    Attributes:
+        token: What `read_token` returns while this lease is held.
+        took_over: Whether a dead owner had left the file.
     """
 
-    def __init__(self, folder: epath.Path) -> None:
-        self._folder, self._path = folder, folder / "running.json"
-        self._token = uuid.uuid4().hex
+    def __init__(self, path: Path) -> None:
+        self.path, self.token, self.took_over = path, uuid.uuid4().hex, False
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._keep, name="recjax-lease", daemon=True)
 
     def __enter__(self) -> Self:
-        if is_first_host():
-            self._folder.mkdir(parents=True, exist_ok=True)
-            if (owner := self._read()) and self._is_alive(owner):
-                raise self._taken(owner)
-            self._write()
-            self._thread.start()
-        if jax.process_count() > 1:
-            self._check_shared()
+        _held.add(self.token)
+        try:
+            self._acquire()
+        except BaseException:
+            _held.discard(self.token)
+            raise
+        self._thread.start()
         return self
 
-    def __exit__(self, *error: object) -> None:
-        if is_first_host():
-            self._done.set()
-            self._thread.join()
-            if self._read().get("token") == self._token:
-                self._path.unlink()
+    def __exit__(self, kind: object, *_: object) -> None:
+        if self._done.is_set():
+            return
+        self.abandon()
+        try:
+            if read_token(self.path) == self.token:
+                self.path.remove()
+        except (OSError, TransientError):
+            if kind is None and self.path.exists():
+                raise
+
+    def abandon(self) -> None:
+        """Lets go but leaves the file, as a killed owner would."""
+        self._done.set()
+        self._thread.join()
+        _held.discard(self.token)
 
     def check(self) -> None:
-        """Raises `InputError` if another run has taken the folder since."""
-        if is_first_host() and (owner := self._read()).get("token", self._token) != self._token:
+        """Raises `InputError` if another writer has taken the folder since."""
+        if (owner := _read(self.path)) and owner["token"] != self.token:
             raise self._taken(owner)
+
+    def _acquire(self) -> None:
+        try:
+            self.path.create_new(self._beat())
+            return
+        except FileExistsError:
+            owner = _read(self.path)
+        if owner == {}:  # Its owner has just made it, or was killed then.
+            time.sleep(_BEAT_S / 5)
+            owner = _read(self.path)
+        if owner and owner["token"] == self.token:  # The write landed, and was tried again.
+            return
+        if owner and self._is_alive(owner):
+            raise self._taken(owner)
+        if _read(self.path) is None:  # Its owner has ended well meanwhile.
+            return self._acquire()
+        self.path.write_bytes(self._beat())
+        self.took_over = True
 
     def _keep(self) -> None:
         while not self._done.wait(_BEAT_S):
-            # A bucket's client has errors of its own. The next save reports any that last.
-            with contextlib.suppress(Exception):
+            # The owner's next write reports any failure that lasts.
+            with contextlib.suppress(InputError, OSError, TransientError):
                 self.check()
-                self._write()
+                self.path.write_bytes(self._beat())
 
     def _is_alive(self, owner: dict[str, Any]) -> bool:
         if owner["machine"] == socket.gethostname():
+            if owner["pid"] == os.getpid():
+                return owner["token"] in _held
             return _started(owner["pid"]) == owner["started"]
-        deadline = time.monotonic() + _SILENCE_S
-        while (now := self._read()) == owner and time.monotonic() < deadline:
+        deadline = time.monotonic() + SILENCE_S
+        while (now := _read(self.path)) == owner and time.monotonic() < deadline:
             time.sleep(_BEAT_S / 5)
-        return now not in (owner, {})
+        return bool(now) and now != owner
 
-    def _check_shared(self) -> None:
-        own = np.frombuffer(self._token.encode(), np.uint8).astype(np.int32)
-        token = bytes(multihost_utils.broadcast_one_to_all(own).tolist()).decode()
-        deadline = time.monotonic() + 2 * _SILENCE_S  # NFS may cache a folder for a minute.
-        while self._read().get("token") != token:
-            if time.monotonic() > deadline:
-                raise InputError(
-                    f"Host {jax.process_index()} does not see what host 0 wrote to {self._folder}. "
-                    "Give a work folder that all hosts share: a bucket or a network file system."
-                )
-            time.sleep(_BEAT_S / 5)
-
-    def _read(self) -> dict[str, Any]:
-        try:
-            return json.loads(self._path.read_text())
-        except (FileNotFoundError, ValueError):
-            return {}
-
-    def _write(self) -> None:
+    def _beat(self) -> bytes:
         owner = {"machine": socket.gethostname(), "pid": os.getpid()}
-        beat = {"started": _started(os.getpid()), "token": self._token, "beat": uuid.uuid4().hex}
-        replace_text(self._path, json.dumps({"version": 1, **owner, **beat}))
+        beat = {"started": _started(os.getpid()), "token": self.token, "beat": uuid.uuid4().hex}
+        return json.dumps({"version": 1, **owner, **beat}).encode()
 
     def _taken(self, owner: dict[str, Any]) -> InputError:
         return InputError(
-            f"{self._folder} is in use by process {owner['pid']} on {owner['machine']}. Wait for "
-            "that run, end it, or choose another work folder."
+            f"{self.path.parent} is in use by process {owner['pid']} on {owner['machine']}. Wait "
+            "for it, end it, or choose another folder."
         )
+
+
+def read_token(path: Path) -> str | None:
+    """Returns the token of the lease at `path`, if there is one."""
+    return (_read(path) or {}).get("token")
+
+
+def _read(path: Path) -> dict[str, Any] | None:
+    """Returns `None` if there is no file, and an empty owner for one that is cut short."""
+    try:
+        owner = json.loads(path.read_bytes())
+        return owner if {"machine", "pid", "started", "token"} <= set(owner) else {}
+    except FileNotFoundError:
+        return None
+    except (ValueError, TypeError):
+        return {}
 
 
 def _started(pid: int) -> int | None:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,6 @@ from recjax.data import Loader, PreparedData, prepare
 from recjax.errors import InputError
 from recjax.pipeline.transfer import host_rows
 from recjax.sharding.hosts import check_agreement, is_first_host
-from recjax.storage.lease import Lease
 from recjax.tasks.metrics import Metrics, auc, compute_metrics
 from recjax.training.evaluation import score
 from recjax.training.interruption import Interruption
@@ -65,13 +64,13 @@ def train(
     """
     folder = Workdir(workdir)
     with contextlib.ExitStack() as stack:
-        lease = stack.enter_context(Lease(folder.path))
+        check_lease = stack.enter_context(folder.held())
         check_start(folder, config)
         data = _prepared(config, data, folder, show_progress and is_first_host())
         check_agreement(config=repr(config), data=data.fingerprint)
         blueprint = Blueprint(config, data.features, data.num_dense)
         state, progress, warm_start = start(folder, blueprint, data)
-        lease.check()
+        check_lease()
         folder.describe(blueprint, data.transform)
 
         seed = config.seed if config.data.shuffle else None
@@ -94,7 +93,7 @@ def train(
             config,
             data,
             folder,
-            lease,
+            check_lease,
             loader,
             observers,
             progress,
@@ -138,7 +137,7 @@ class _Run:
     config: RunConfig
     data: PreparedData
     folder: Workdir
-    lease: Lease
+    check_lease: Callable[[], None]
     loader: Loader
     observers: Sequence[Observer]
     progress: Progress
@@ -165,7 +164,7 @@ class _Run:
                 if self._best and self._best.step == self._step:
                     self._save(owes_evaluation=False)
             if is_first_host():
-                self.folder.result.unlink(missing_ok=True)
+                self.folder.result.remove()
             limit = min([last_step, *(each for each in eval_steps if each > self._step)])
             stop = _next_due(self._step, limit, every)
             self._train(stop, save_last=stop == last_step)
@@ -244,7 +243,7 @@ class _Run:
             return
         self.saver.wait()
         self.watch.tick()
-        self.lease.check()
+        self.check_lease()
         for observer in self.observers:
             observer.on_save(self._step)
         totals = dataclasses.replace(self._meter.totals)
@@ -279,7 +278,7 @@ class _Run:
             self.pipeline, rows, self.config, max_batches=settings.max_batches, on_batch=on_batch
         )
         metrics = compute_metrics(logits, labels)
-        self._best = self._best and self._best.after(self._step, metrics)
+        self._best = self._best and self._best.after(self._step, vars(metrics))
         for observer in self.observers:
             observer.on_scores(self._step, logits, labels)
             observer.on_eval(self._step, metrics)

@@ -1,21 +1,22 @@
 """The work folder of a run, and where its files are."""
 
 import contextlib
-import dataclasses
 import json
 import os
+import time
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-from etils import epath
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
 
 from recjax.checkpoints import folder, restoring
 from recjax.config.loading import config_to_dict
 from recjax.data import Transform
 from recjax.errors import InputError
 from recjax.sharding.hosts import is_first_host
-from recjax.storage.files import replace_text
-from recjax.storage.paths import absolute
-from recjax.tasks.metrics import Metrics
+from recjax.storage import Path, lease
 from recjax.training.resume.description import Description
 from recjax.training.state import Blueprint
 
@@ -27,7 +28,7 @@ class Workdir:
     """The paths in a work folder."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = absolute(path)
+        self.path = Path(path)
         self.config = self.path / "config.json"
         self.checkpoints = self.path / "checkpoints"
         self.data_cache = self.path / "data"
@@ -36,11 +37,23 @@ class Workdir:
         self.result = self.path / "result.json"
         self.tensorboard = self.path / "tensorboard"
 
+    @contextlib.contextmanager
+    def held(self) -> Iterator[Callable[[], None]]:
+        """Keeps other runs out of the folder. Call it on every host.
+
+        It yields a function that raises `InputError` if another run has taken the folder since.
+        """
+        own = lease.Lease(self.path / "running.json")
+        with own if is_first_host() else contextlib.nullcontext():
+            if jax.process_count() > 1:
+                _check_shared(own)
+            yield own.check if is_first_host() else lambda: None
+
     def steps(self) -> list[int]:
         """Returns the steps that have a checkpoint, ascending."""
         return folder.steps_in(self.checkpoints)
 
-    def checkpoint(self, step: Step = None) -> epath.Path:
+    def checkpoint(self, step: Step = None) -> Path:
         """Returns the folder of a checkpoint, or raises `InputError`."""
         if not (steps := self.steps()):
             raise InputError(
@@ -76,7 +89,7 @@ class Workdir:
 
     def write_json(self, name: str, value: Any) -> None:
         if is_first_host():
-            replace_text(self.path / name, json.dumps(value, indent=2, allow_nan=False) + "\n")
+            (self.path / name).write_text(json.dumps(value, indent=2, allow_nan=False) + "\n")
 
     def describe(self, blueprint: Blueprint, transform: Transform | None) -> None:
         """Readies the folder for a checkpoint, and writes what opening it needs. Hold the lease."""
@@ -88,7 +101,7 @@ class Workdir:
             return
         if not self.steps() and not self._holds(transform):
             # That of a run that ended before its first checkpoint. Other files may be the user's.
-            (self.transform / "transform.json").unlink(missing_ok=True)
+            (self.transform / "transform.json").remove()
         transform.save(self.transform)
 
     def _holds(self, transform: Transform) -> bool:
@@ -104,8 +117,21 @@ class Workdir:
         best = saved.progress.best
         # A step is evaluated after it is saved.
         if best and (line := self.read_metrics(saved.step).get((saved.step, "eval"))):
-            figures = (line[field.name] for field in dataclasses.fields(Metrics))
-            best = best.after(saved.step, Metrics(*figures))
+            best = best.after(saved.step, line)
         if best is None or best.step is None:
             raise InputError(f"{self.path} has no best checkpoint. Set checkpoint.best_metric.")
         return best.step
+
+
+def _check_shared(own: lease.Lease) -> None:
+    """Raises `InputError` on a host that does not see the first host's lease."""
+    letters = np.frombuffer(own.token.encode(), np.uint8).astype(np.int32)
+    token = bytes(multihost_utils.broadcast_one_to_all(letters).tolist()).decode()
+    deadline = time.monotonic() + 2 * lease.SILENCE_S  # NFS may cache a folder for a minute.
+    while lease.read_token(own.path) != token:
+        if time.monotonic() > deadline:
+            raise InputError(
+                f"Host {jax.process_index()} does not see what host 0 wrote to {own.path.parent}. "
+                "Give a work folder that all hosts share: a bucket or a network file system."
+            )
+        time.sleep(1)

@@ -6,7 +6,7 @@ import numpy as np
 
 import recjax
 from recjax.data import Transform, prepare
-from recjax.storage import manifest
+from recjax.storage import Path, manifest
 from tests.data.samples import assert_same, join, whole
 
 FOLDER = pathlib.Path(__file__).parent / "version_1"
@@ -41,8 +41,8 @@ def test_its_transform_and_config_still_give_its_rows(tmp_path):
 def test_a_transform_keeps_its_fingerprint_when_the_schema_gains_a_field(tmp_path):
     recjax.load_preprocessed(FOLDER / "preprocessed").transform.save(tmp_path / "old")
     path = tmp_path / "old/transform.json"
-    content = manifest.read(path, 1, "a transform")
+    content = manifest.Format("a transform").read(Path(path)).content
     del content["schema"]["decimal_mark"]
-    manifest.write(path, 1, content)
+    manifest.Format("a transform").write(Path(path), content)
     Transform.load(tmp_path / "old").save(tmp_path / "copy")
     assert Transform.load(tmp_path / "copy").fingerprint == manifest.digest(content)

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 import pyarrow as pa
 import pytest
-from etils import epath
 from flax import nnx
 
 import recjax
@@ -19,8 +18,8 @@ from recjax import InputError, Predictor
 from recjax.data import hashing
 from recjax.embeddings import access
 from recjax.serving import dense, key_index, records
-from recjax.serving.folder import Export, checksum
-from recjax.storage import manifest
+from recjax.serving.folder import FORMAT, Export, checksum
+from recjax.storage import Path
 from tests.serving.samples import DENSE, KEYS, OwnModel, assert_close, make_request
 
 
@@ -37,10 +36,10 @@ def one_table(num_rows, dim, **options):
 def replace_file(folder, name, write):
     """Changes a file of an export, and its checksum to match."""
     write(folder / name)
-    path = epath.Path(folder / "export.json")
-    content = manifest.read(path, 1, "an export")
-    content["files"][name] = checksum(epath.Path(folder / name))
-    manifest.write(path, 1, content)
+    path = Path(folder / "export.json")
+    content = FORMAT.read(path).content
+    content["files"][name] = checksum(Path(folder / name))
+    FORMAT.write(path, content)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ from fractions import Fraction
 
 import numpy as np
 import polars as pl
-from etils import epath
 
 from recjax.data import hashing, vocabulary
 from recjax.data.block import Slot
@@ -24,6 +23,7 @@ from recjax.data.preprocessing.workers import Workers
 from recjax.data.schema import MAX_VOCABULARY_SIZE, Schema, SparseColumn
 from recjax.data.transform import Transform, open_vocabularies
 from recjax.errors import InputError
+from recjax.storage import Path
 
 _Part = tuple[str, dict[int, int]]
 """A file of hashes and counts, and how many of them have each count."""
@@ -35,7 +35,7 @@ def fit(
     split: Split,
     workers: Workers,
     scratch: str,
-    folder: epath.Path,
+    folder: Path,
 ) -> Transform:
     """Returns the fitted transform, saved in `folder`."""
     slots = dict(zip(schema.sparse, Parser(schema).layout.slots, strict=True))

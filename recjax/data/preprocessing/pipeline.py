@@ -11,7 +11,6 @@ from fractions import Fraction
 from typing import Any
 
 import pyarrow as pa
-from etils import epath
 
 from recjax.data import values
 from recjax.data.config import DataConfig
@@ -23,10 +22,9 @@ from recjax.data.sources import discovery
 from recjax.data.sources.chunk import Piece, Request
 from recjax.data.transform import Transform
 from recjax.errors import InputError
-from recjax.storage import manifest
-from recjax.storage.paths import is_bucket
+from recjax.storage import Path, commit_file, expand, is_bucket, manifest
 
-FILE, VERSION = discovery.PREPROCESSED_FILE, 1
+FILE, FORMAT = discovery.PREPROCESSED_FILE, manifest.Format("preprocessed data")
 
 
 def settings(config: DataConfig, *, raw_keys: bool) -> dict[str, Any]:
@@ -60,7 +58,7 @@ def find_sources(config: DataConfig, source: Any, request: Request) -> list[disc
 def fit_and_write(
     config: DataConfig,
     source: Any,
-    output: epath.Path,
+    output: Path,
     workers: Workers,
     *,
     seed: int,
@@ -89,7 +87,7 @@ def fit_and_write(
 
 
 def encode_and_write(
-    transform: Transform, source: Any, output: epath.Path, workers: Workers, skip_bad_rows: bool
+    transform: Transform, source: Any, output: Path, workers: Workers, skip_bad_rows: bool
 ) -> None:
     """Writes all rows of the source, in order, as evaluation rows."""
     request = _request(transform.schema, skip_bad_rows, workers)
@@ -164,7 +162,7 @@ def _parse(
 
 
 def _finish(
-    folder: epath.Path,
+    folder: Path,
     split: Split,
     transform: Transform,
     written: shuffle.Written,
@@ -180,11 +178,11 @@ def _finish(
         "file_rows": written.file_rows,
         "settings": settings,
     }
-    manifest.write(folder / FILE, VERSION, content)
+    FORMAT.write(folder / FILE, content)
 
 
 @contextlib.contextmanager
-def _staged(output: epath.Path) -> Iterator[tuple[epath.Path, str]]:
+def _staged(output: Path) -> Iterator[tuple[Path, str]]:
     """Yields a local folder that becomes `output` on success, and a scratch folder."""
     remote = is_bucket(output)
     # A folder that exists may be a mount, a link or a shell's own, so it is filled, not replaced.
@@ -192,20 +190,20 @@ def _staged(output: epath.Path) -> Iterator[tuple[epath.Path, str]]:
     home = output if in_place else output.parent
     try:
         if not remote:
-            home.mkdir(parents=True, exist_ok=True)
+            home.mkdir()
         stage = tempfile.mkdtemp(".partial", f".{output.name}.", None if remote else home)
     except OSError as error:
         raise InputError(f"Cannot write to {output}: {error}") from error
     try:
-        folder, scratch = epath.Path(stage) / "output", os.path.join(stage, "scratch")
+        folder, scratch = Path(stage) / "output", os.path.join(stage, "scratch")
         os.mkdir(folder)
         os.mkdir(scratch)
         yield folder, scratch
         if remote:
-            for file in [*folder.glob("*/*"), folder / FILE]:  # The manifest makes it finished.
+            for file in [*expand(folder / "*/*"), folder / FILE]:
                 target = output / os.path.relpath(file, folder)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                file.copy(target, overwrite=True)
+                with file.open() as source, commit_file(target) as copy:
+                    shutil.copyfileobj(source, copy)
         elif in_place:
             for name in sorted(os.listdir(folder), key=lambda name: name == FILE):
                 os.rename(folder / name, output / name)
@@ -220,5 +218,5 @@ def _staged(output: epath.Path) -> Iterator[tuple[epath.Path, str]]:
         shutil.rmtree(stage, ignore_errors=True)
 
 
-def _result(folder: epath.Path) -> str:
-    return manifest.read(folder / FILE, VERSION, "preprocessed data")["fingerprint"]
+def _result(folder: Path) -> str:
+    return FORMAT.read(folder / FILE).content["fingerprint"]

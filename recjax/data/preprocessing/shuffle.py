@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from etils import epath
 
 from recjax.data import store
 from recjax.data.block import Block
@@ -13,6 +12,7 @@ from recjax.data.preprocessing.spill import Spill, runs
 from recjax.data.preprocessing.split import Split
 from recjax.data.preprocessing.workers import Workers
 from recjax.data.transform import Transform
+from recjax.storage import Path
 
 _MAX_FILE_BYTES = 2**28
 _TILE_ROWS = 2**10
@@ -32,8 +32,8 @@ def write(
     transform: Transform,
     workers: Workers,
     scratch: str,
-    folder: epath.Path,
-    final_folder: epath.Path,
+    folder: Path,
+    final_folder: Path,
 ) -> Written:
     """Writes `folder/train` and `folder/eval`, using up the spills.
 

@@ -15,34 +15,34 @@ from typing import IO
 
 import numpy as np
 import pyarrow as pa
-from etils import epath
 
 from recjax.data.sources.chunk import Chunk, Piece, Request, by_row
 from recjax.errors import InputError
+from recjax.storage import Path
 
 DENSE = "_dense.npy"
 _LABELS, _SPARSE, _MULTI_HOT = "_labels.npy", "_sparse.npy", "_sparse_multi_hot.npz"
 COMPANIONS = (_LABELS, _SPARSE, _MULTI_HOT)
 
 
-def dlrm_piece(path: epath.Path) -> Piece:
+def dlrm_piece(path: Path) -> Piece:
     return functools.partial(_read, [(str(path), name) for name in ("y", "X_int", "X_cat")], False)
 
 
-def day_files(path: epath.Path, request: Request) -> list[epath.Path]:
+def day_files(path: Path, request: Request) -> list[Path]:
     """Returns the labels, dense values and ids of the day whose dense values `path` holds."""
     stem = str(path).removesuffix(DENSE)
     bags = any(column.bag_size > 1 for column in request.schema.sparse)
-    choices = [epath.Path(stem + end) for end in (_SPARSE, _MULTI_HOT)[:: -1 if bags else 1]]
+    choices = [Path(stem + end) for end in (_SPARSE, _MULTI_HOT)[:: -1 if bags else 1]]
     ids = next((choice for choice in choices if choice.exists()), choices[0])
-    files = [epath.Path(stem + _LABELS), path, ids]
+    files = [Path(stem + _LABELS), path, ids]
     for file in files:
         if not file.exists():
             raise InputError(f"{path} is one part of a TorchRec day, and {file} is missing.")
     return files
 
 
-def day_piece(files: list[epath.Path], request: Request) -> Piece:
+def day_piece(files: list[Path], request: Request) -> Piece:
     members: list[tuple[str, str | None]] = [(str(file), None) for file in files]
     if files[2].suffix == ".npz":
         count = sum(not column.crossed for column in request.schema.sparse)
@@ -54,7 +54,7 @@ class _Array:
     """A stored array, read some rows at a time."""
 
     def __init__(self, path: str, member: str | None, stack: contextlib.ExitStack):
-        file: IO[bytes] = stack.enter_context(epath.Path(path).open("rb"))
+        file: IO[bytes] = stack.enter_context(Path(path).open())
         if member is not None:
             file = stack.enter_context(zipfile.ZipFile(file).open(member + ".npy"))  # noqa: SIM115
         old = np.lib.format.read_magic(file) == (1, 0)

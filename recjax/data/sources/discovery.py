@@ -1,7 +1,6 @@
 """Finds what a path, folder, glob, URL or table holds."""
 
 import dataclasses
-import glob
 import hashlib
 import os
 import re
@@ -9,12 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import pyarrow as pa
-from etils import epath
 
 from recjax.data.sources import arrays, frames, parquet, text, tfds
 from recjax.data.sources.chunk import Piece, Request
 from recjax.errors import InputError
-from recjax.storage.paths import absolute, is_bucket
+from recjax.storage import Path, expand, is_bucket
 
 PREPROCESSED_FILE = "_recjax.json"
 _NOT_DATA = re.compile(r"[_.].*|readme.*|.*\.(json|pbtxt|md|toml)", re.IGNORECASE)
@@ -34,7 +32,7 @@ class Source:
     name: str
     identity: list
     pieces: Callable[[], list[Piece]]
-    files: Sequence[epath.Path] = ()
+    files: Sequence[Path] = ()
 
 
 def is_path(source: object) -> bool:
@@ -43,10 +41,10 @@ def is_path(source: object) -> bool:
 
 def is_preprocessed(source: Any) -> bool:
     """Whether `source` is a folder that preprocessing has finished."""
-    return _is_files(source) and (absolute(source) / PREPROCESSED_FILE).exists()
+    return _is_files(source) and (Path(source) / PREPROCESSED_FILE).exists()
 
 
-def find(source: Any, request: Request, *, exclude: Sequence[epath.Path] = ()) -> Source:
+def find(source: Any, request: Request, *, exclude: Sequence[Path] = ()) -> Source:
     """Returns the source, without the files in `exclude`."""
     if not is_path(source):
         table = pa.table(frames.read(source, request).columns)
@@ -83,7 +81,7 @@ def beside(source: Any, name: str) -> str:
     """Returns the path `name`, taking a relative one from the folder that holds `source`."""
     if is_bucket(name) or not _is_files(source):
         return name
-    path = absolute(source)
+    path = Path(source)
     return str((path if path.is_dir() else path.parent) / os.path.expanduser(name))
 
 
@@ -91,16 +89,13 @@ def _is_files(source: Any) -> bool:
     return is_path(source) and not os.fspath(source).startswith(tfds.SCHEME)
 
 
-def _list(name: str) -> list[epath.Path]:
+def _list(name: str) -> list[Path]:
     """Returns the data files at `name`, with day_2 before day_10."""
-    path = absolute(name)
+    path = Path(name)
     if name and path.exists():
         files = _in_folder(path) if path.is_dir() else [path]
     else:
-        if is_bucket(name):
-            matches = list(path.parent.glob(path.name))
-        else:
-            matches = [absolute(match) for match in glob.glob(os.path.expanduser(name))]
+        matches = expand(name) if name else []
         if not matches:
             raise InputError(f"There is no file or folder {name!r}, and no file matches it.")
         files = [file for match in matches for file in _at(match)]
@@ -109,16 +104,16 @@ def _list(name: str) -> list[epath.Path]:
     names = {day.sub(arrays.DENSE, str(file)) for file in files}
     if not names:
         raise InputError(f"{name} holds no data files. For those in subfolders use '{name}/*'.")
-    return [epath.Path(name) for name in sorted(names, key=_natural)]
+    return [Path(name) for name in sorted(names, key=_natural)]
 
 
-def _at(path: epath.Path) -> list[epath.Path]:
+def _at(path: Path) -> list[Path]:
     if _NOT_DATA.fullmatch(path.name):
         return []
     return _in_folder(path) if path.is_dir() else [path]
 
 
-def _in_folder(folder: epath.Path) -> list[epath.Path]:
+def _in_folder(folder: Path) -> list[Path]:
     """Lists a folder, and the `key=value` subfolders that Spark partitions into."""
     paths = [path for path in folder.iterdir() if "=" in path.name or not path.is_dir()]
     return [file for path in paths for file in _at(path)]
@@ -129,9 +124,9 @@ def _natural(name: str) -> tuple[list, str]:
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
 
 
-def _stamp(file: epath.Path) -> list:
+def _stamp(file: Path) -> list:
     if is_bucket(file):
-        return [str(file), (stat := file.stat()).length, stat.mtime]
+        return [str(file), (stat := file.stat()).size, stat.modified]
     if not os.path.isfile(file) or not os.access(file, os.R_OK):
         raise InputError(f"{file} is not a regular file that may be read. Save the rows in one.")
     return [str(file), (local := os.stat(file)).st_size, local.st_mtime_ns]
@@ -144,8 +139,8 @@ def _digest(table: pa.Table) -> str:
     return digest.hexdigest() + str(table.schema)
 
 
-def _cut(file: epath.Path, request: Request) -> list[Piece]:
-    with file.open("rb") as stream:
+def _cut(file: Path, request: Request) -> list[Piece]:
+    with file.open() as stream:
         magic = stream.read(4)
     if magic == b"PAR1":
         return parquet.pieces(file, request)

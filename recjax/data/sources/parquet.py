@@ -8,11 +8,10 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from etils import epath
 
 from recjax.data.sources.chunk import Chunk, Piece, Request, by_row, normalize
 from recjax.errors import InputError
-from recjax.storage.paths import is_bucket
+from recjax.storage import Path, is_bucket
 
 _PLAIN_TYPES = {"FLOAT": np.dtype("<f4"), "INT64": np.dtype("<i8")}
 
@@ -21,7 +20,7 @@ _PLAIN_TYPES = {"FLOAT": np.dtype("<f4"), "INT64": np.dtype("<i8")}
 def open_bytes(path: str) -> Iterator[IO[bytes]]:
     """Opens a Parquet file; failing to read it is the user's to cure."""
     try:
-        with epath.Path(path).open("rb") if is_bucket(path) else pa.OSFile(path) as file:
+        with Path(path).open() if is_bucket(path) else pa.OSFile(path) as file:
             yield file
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"Cannot read {path} as Parquet: {error} Write it again.") from error
@@ -67,7 +66,7 @@ def _page_prefixes(num_bytes: int) -> tuple[bytes, ...]:
     return tuple(bytes([0x15, page_type, 0x15, *size]) for page_type in (0, 6))
 
 
-def pieces(path: epath.Path, request: Request) -> list[Piece]:
+def pieces(path: Path, request: Request) -> list[Piece]:
     """Checks the file's columns, and cuts it into runs of row groups."""
     with open_file(str(path)) as file:
         names, metadata = file.schema_arrow.names, file.metadata

@@ -13,13 +13,13 @@ from typing import IO, Any
 import numpy as np
 import polars as pl
 import pyarrow as pa
-from etils import epath
 
 from recjax.data import digits
 from recjax.data.schema import Schema
 from recjax.data.sources import decimal_marks
 from recjax.data.sources.chunk import Chunk, Piece, Request
 from recjax.errors import InputError
+from recjax.storage import Path
 
 MAX_LINE_BYTES = 2**20
 _PEEK_BYTES, _MAX_TITLE_LINES = 2**16, 20
@@ -44,7 +44,7 @@ class _File:
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes] | gzip.GzipFile]:
         try:
-            with epath.Path(self.path).open("rb") as file:
+            with Path(self.path).open() as file:
                 yield gzip.GzipFile(fileobj=file, mode="rb") if self.zipped else file
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise InputError(
@@ -80,14 +80,14 @@ class _File:
             ) from None
 
 
-def pieces(path: epath.Path, request: Request, *, zipped: bool) -> list[Piece]:
+def pieces(path: Path, request: Request, *, zipped: bool) -> list[Piece]:
     """Checks the file's first line, and cuts it into parts unless it is compressed."""
     file = _inspect(_File(str(path), zipped), request)
     if file is None:
         return []
     if zipped:
         return [functools.partial(_read_all, file)]
-    starts = range(file.start, path.stat().length, request.chunk_bytes)
+    starts = range(file.start, path.stat().size, request.chunk_bytes)
     return [functools.partial(_read_range, file, s, s + request.chunk_bytes) for s in starts]
 
 

@@ -6,24 +6,23 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from etils import epath
-
 from recjax.data.sources import frames
 from recjax.data.sources.chunk import Chunk, Piece, Request, by_row
 from recjax.errors import InputError
+from recjax.storage import Path, expand
 
 SCHEME = "tfds://"
 _PIECE_ROWS, _CHUNK_ROWS = 2**18, 2**14
 
 
-def find(url: str) -> tuple[epath.Path, str]:
+def find(url: str) -> tuple[Path, str]:
     """Returns the folder and the split of `tfds://name[/config][:version][?split=train]`."""
     match = re.fullmatch(r"tfds://([\w./-]+)(?::([\d.]+))?(?:\?split=(.+))?", url)
     if not match:
         raise InputError(f"Write {url!r} as tfds://name[/config][:version][?split=train].")
     name, version, split = match.groups()
-    root = epath.Path(os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")).expanduser() / name
-    folders = [info.parent for info in root.glob(f"{version or '*'}/dataset_info.json")]
+    root = Path(os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")) / name
+    folders = [info.parent for info in expand(root / (version or "*") / "dataset_info.json")]
     folders = [folder for folder in folders if re.fullmatch(r"\d+\.\d+\.\d+", folder.name)]
     if not folders:
         raise InputError(
@@ -33,7 +32,7 @@ def find(url: str) -> tuple[epath.Path, str]:
     return max(folders, key=lambda f: list(map(int, f.name.split(".")))), split or "train"
 
 
-def pieces(url: str, folder: epath.Path, split: str) -> list[Piece]:
+def pieces(url: str, folder: Path, split: str) -> list[Piece]:
     size = len(_open(url, str(folder), split))
     return [
         functools.partial(_read, url, str(folder), split, range(size)[start : start + _PIECE_ROWS])

@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pydantic
-from etils import epath
 
 from recjax.embeddings.dynamic.ledger import RECORD
 from recjax.embeddings.initial_values import initial_rows
 from recjax.errors import InputError
+from recjax.storage import Path
 
 FORMAT_VERSION = 1
 CHUNK_BYTES = 2**23
@@ -84,21 +84,19 @@ class Part:
     pools: list[SavedPool]
     tables: dict[str, SavedTable]
 
-    def data_path(self, folder: epath.Path) -> epath.Path:
+    def data_path(self, folder: Path) -> Path:
         return folder / f"part-{self.owner}.bin"
 
-    def write_index(self, folder: epath.Path) -> None:
+    def write_index(self, folder: Path) -> None:
         content = dataclasses.asdict(self)
         index = {"format_version": FORMAT_VERSION, "crc32": _checksum(content), "part": content}
         (folder / f"part-{self.owner}.json").write_text(json.dumps(index))
 
-    def read(
-        self, folder: epath.Path, chunks: Sequence[Chunk], record: np.dtype
-    ) -> Iterator[np.ndarray]:
+    def read(self, folder: Path, chunks: Sequence[Chunk], record: np.dtype) -> Iterator[np.ndarray]:
         """Yields the records of each chunk, once its checksum is right."""
         path = self.data_path(folder)
         try:
-            with path.open("rb") as file:
+            with path.open() as file:
                 for chunk in chunks:
                     file.seek(chunk.offset)
                     data = file.read(chunk.count * record.itemsize)
@@ -109,7 +107,7 @@ class Part:
             raise _damaged(path, str(error)) from error
 
 
-def read_parts(folder: epath.Path) -> list[Part]:
+def read_parts(folder: Path) -> list[Part]:
     """Returns the part of every owner, or none if there is no such folder."""
     if not folder.exists():
         return []
@@ -117,7 +115,7 @@ def read_parts(folder: epath.Path) -> list[Part]:
     return [first, *(_read_part(folder / f"part-{i}.json") for i in range(1, first.num_owners))]
 
 
-def _read_part(path: epath.Path) -> Part:
+def _read_part(path: Path) -> Part:
     try:
         index = json.loads(path.read_bytes())
         version = index["format_version"]
@@ -136,5 +134,5 @@ def _checksum(content: object) -> int:
     return zlib.crc32(json.dumps(content).encode())
 
 
-def _damaged(path: epath.Path, cause: str) -> InputError:
+def _damaged(path: Path, cause: str) -> InputError:
     return InputError(f"{path} is missing or damaged ({cause}). Use another checkpoint.")

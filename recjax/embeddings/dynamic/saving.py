@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
-from etils import epath
 
 from recjax.embeddings.collection import EmbeddingCollection
 from recjax.embeddings.dynamic.ledger import RECORD
@@ -24,6 +23,7 @@ from recjax.embeddings.dynamic.tables import COUNTS, DynamicTables
 from recjax.embeddings.row_optimizer import RowOptimizer
 from recjax.embeddings.specs import TableSpec
 from recjax.errors import InputError, suggest
+from recjax.storage import Path, commit_file
 
 
 class Snapshot:
@@ -38,13 +38,13 @@ class Snapshot:
         Raises:
             FloatingPointError: With a table's name, if any of its values is not finite.
         """
-        part, chunks, path = self._part, self._chunks, epath.Path(folder)
+        part, chunks, path = self._part, self._chunks, Path(folder)
         self._part, self._chunks = None, iter(())
         if part is None:
             return
-        path.mkdir(parents=True, exist_ok=True)
+        path.mkdir()
         offset = 0
-        with part.data_path(path).open("wb") as file:
+        with commit_file(part.data_path(path)) as file:
             for listing, records in chunks:
                 file.write(data := records.tobytes())
                 listing.append(Chunk(offset, len(records), zlib.crc32(data)))
@@ -111,7 +111,7 @@ def _cut(array: np.ndarray, record: np.dtype) -> Iterator[np.ndarray]:
 
 def saved_tables(folder: str | os.PathLike[str]) -> frozenset[str]:
     """Returns the names of the tables in `folder`, which need not exist."""
-    return frozenset(name for part in read_parts(epath.Path(folder)) for name in part.tables)
+    return frozenset(name for part in read_parts(Path(folder)) for name in part.tables)
 
 
 def restore(
@@ -134,7 +134,7 @@ def restore(
     Raises:
         InputError: If a file is damaged, or a table does not match the saved one.
     """
-    folder = epath.Path(folder)
+    folder = Path(folder)
     parts = read_parts(folder)
     known = list(parts[0].tables) if parts else []
     for name in known if tables is None else tables:
@@ -181,7 +181,7 @@ def _check_match(table: TableSpec, saved: SavedTable, optimizer_state: bool) -> 
 
 @dataclasses.dataclass(frozen=True)
 class _Restorer:
-    folder: epath.Path
+    folder: Path
     parts: list[Part]
     embed: EmbeddingCollection
     row_optimizer: RowOptimizer

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 import tensorboardX
 
 from recjax.data import PreparedData
-from recjax.storage.files import make_durable, replace_text
-from recjax.storage.paths import is_bucket
+from recjax.storage import is_bucket
 from recjax.tasks.metrics import Metrics
 from recjax.training.observers import Observer
 from recjax.training.state import TrainState
@@ -44,8 +43,6 @@ class MetricsFiles(Observer):
     def on_save(self, step: int) -> None:
         if is_bucket(self._path):
             self._rewrite()
-        else:
-            make_durable(self._path)
         if self._events:
             self._events.flush()
 
@@ -61,8 +58,7 @@ class MetricsFiles(Observer):
         if line == before:  # The evaluation that a checkpoint owed had been written after all.
             return
         if not before and not is_bucket(self._path):
-            with self._path.open("a") as file:
-                file.write(line)
+            self._path.append(line.encode())
         elif before or time.monotonic() - self._rewritten > _SECONDS_BETWEEN_UPLOADS:
             self._rewrite()
         for name, value in values.items():
@@ -70,5 +66,5 @@ class MetricsFiles(Observer):
                 self._events.add_scalar(f"{split}/{name}", value, step)
 
     def _rewrite(self) -> None:
-        replace_text(self._path, "".join(self._lines.values()))
+        (self._path).write_text("".join(self._lines.values()))
         self._rewritten = time.monotonic()

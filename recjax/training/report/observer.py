@@ -9,7 +9,6 @@ import numpy as np
 from recjax.config.loading import config_to_dict
 from recjax.config.run import RunConfig
 from recjax.data import PreparedData
-from recjax.storage.files import replace_text
 from recjax.tasks.metrics import Metrics, auc
 from recjax.training.observers import Observer
 from recjax.training.report.curves import compute_curves
@@ -78,7 +77,7 @@ class Report(Observer):
         # In ASCII, because a folder's name need not be valid Unicode.
         page = render(self._run).encode("ascii", "xmlcharrefreplace").decode()
         try:
-            replace_text(path, page)
+            (path).write_text(page)
         except Exception as error:
             # The page is not worth a run, and must not hide what ended one.
             logging.getLogger(__name__).warning("Cannot write %s: %s", path, error)

@@ -1,10 +1,10 @@
 """The best evaluation of a run so far."""
 
 import dataclasses
-from typing import Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 from recjax.config.checkpoint import MetricName
-from recjax.tasks.metrics import Metrics
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,9 +22,9 @@ class Best:
     num_since: int = 0
     last_step: int | None = None
 
-    def after(self, step: int, metrics: Metrics) -> Self:
+    def after(self, step: int, metrics: Mapping[str, Any]) -> Self:
         """Takes one more evaluation into account."""
-        value, sign = getattr(metrics, self.metric), -1 if self.metric == "logloss" else 1
+        value, sign = metrics[self.metric], -1 if self.metric == "logloss" else 1
         if step == self.last_step or value is None:
             return self
         if self.value is None or sign * value > sign * self.value:

@@ -5,12 +5,11 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from etils import epath
-
 from recjax.config.loading import config_to_dict
 from recjax.config.run import RunConfig
 from recjax.data import PreparedData
 from recjax.errors import InputError
+from recjax.storage import Path
 from recjax.training.resume.description import Description
 
 # They decide how long a run goes on, what it reports, and where its state lies.
@@ -45,7 +44,7 @@ _TRAINING = ("seed", "data", "train", "*optimizer", "schedule", "loss")
 _NEW_FOLDER = "train in a new work folder, with checkpoint.warm_start to keep the weights."
 
 
-def check_config(checkpoint: epath.Path, saved: Description, config: RunConfig) -> None:
+def check_config(checkpoint: Path, saved: Description, config: RunConfig) -> None:
     """Raises `InputError`, naming the keys, if `config` would train differently from here on.
 
     So it does if `config` would remove checkpoints that have been kept so far.
@@ -79,9 +78,7 @@ def check_config(checkpoint: epath.Path, saved: Description, config: RunConfig) 
         )
 
 
-def check_data(
-    checkpoint: epath.Path, saved: Description, data: PreparedData, config: RunConfig
-) -> None:
+def check_data(checkpoint: Path, saved: Description, data: PreparedData, config: RunConfig) -> None:
     """Raises `InputError` if the ids would mean other things, or the rows are others."""
     if saved.progress.data and (saved.transform is None) != (data.transform is None):
         then, now = ("real", "synthetic") if saved.transform else ("synthetic", "real")

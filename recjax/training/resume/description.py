@@ -5,18 +5,17 @@ from typing import Any, Self
 
 import jax
 import pydantic
-from etils import epath
 
 from recjax.config.loading import config_from_dict
 from recjax.data import Feature
 from recjax.embeddings.dynamic.pool import state_widths
 from recjax.embeddings.specs import TableSpec
-from recjax.storage import manifest
+from recjax.storage import Path, manifest
 from recjax.training.meter import Totals
 from recjax.training.resume.best import Best
 from recjax.training.state import Blueprint
 
-FORMAT_VERSION = 1
+FORMAT = manifest.Format("a whole checkpoint")
 _FILE = "checkpoint.json"
 
 
@@ -93,10 +92,10 @@ class Description:
         config = config_from_dict(self.config, source="the checkpoint's config")
         return Blueprint(config, self.features, self.num_dense)
 
-    def write(self, checkpoint: epath.Path) -> None:
-        manifest.write(checkpoint / _FILE, FORMAT_VERSION, dataclasses.asdict(self))
+    def write(self, checkpoint: Path) -> None:
+        FORMAT.write(checkpoint / _FILE, dataclasses.asdict(self))
 
     @classmethod
-    def read(cls, checkpoint: epath.Path) -> Self:
-        content = manifest.read(checkpoint / _FILE, FORMAT_VERSION, "a whole checkpoint")
+    def read(cls, checkpoint: Path) -> Self:
+        content = FORMAT.read(checkpoint / _FILE).content
         return pydantic.TypeAdapter(cls).validate_python(content)

@@ -10,7 +10,6 @@ from recjax.data import Transform
 from recjax.errors import InputError
 from recjax.sharding.config import ShardingConfig
 from recjax.sharding.hosts import check_agreement, is_first_host
-from recjax.storage.lease import Lease
 from recjax.training.resume.description import Description, Progress, describe_devices
 from recjax.training.state import Blueprint, TrainState
 from recjax.training.workdir import Step, Workdir
@@ -58,7 +57,7 @@ def _for_this_machine(saved: Description) -> Blueprint:
 def save_run(workdir: str | os.PathLike[str], run: TrainedRun) -> None:
     """Writes a work folder that `load_run` opens and `train` continues."""
     target = Workdir(workdir)
-    with Lease(target.path):
+    with target.held():
         if (steps := target.steps()) and steps[-1] >= run.state.step:
             raise InputError(
                 f"{target.path} already has a checkpoint of step {steps[-1]}. Choose a new folder."
@@ -67,4 +66,4 @@ def save_run(workdir: str | os.PathLike[str], run: TrainedRun) -> None:
         with Saver(target.checkpoints, run.blueprint, run.transform) as saver:
             saver.save(run.state, Progress())
         if is_first_host():
-            target.result.unlink(missing_ok=True)
+            target.result.remove()

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
-from etils import epath
 
 from recjax.checkpoints import dense, restoring, table_files
 from recjax.checkpoints.row_writer import RowWriter
@@ -12,6 +11,7 @@ from recjax.data import Transform
 from recjax.embeddings.dynamic import saving as dynamic
 from recjax.embeddings.dynamic.saved_format import read_parts
 from recjax.errors import InputError, suggest
+from recjax.storage import Path
 from recjax.training.resume.description import TableForm
 from recjax.training.state import TrainState
 
@@ -29,7 +29,7 @@ class WarmStart:
 
 def warm_start(
     state: TrainState,
-    checkpoint: epath.Path,
+    checkpoint: Path,
     *,
     old: Transform | None,
     new: Transform | None,
@@ -86,7 +86,7 @@ Rows = Iterator[tuple[np.ndarray, int, np.ndarray]]
 """Ids, the first column that they have values for, and those values."""
 
 
-def _saved_rows(checkpoint: epath.Path, table: str, chunks: list[table_files.Chunk]) -> Rows:
+def _saved_rows(checkpoint: Path, table: str, chunks: list[table_files.Chunk]) -> Rows:
     for chunk, values in table_files.read_chunks(checkpoint / "tables", chunks):
         yield chunk.ids(), chunk.column, values
     for part in read_parts(checkpoint / "dynamic"):

@@ -8,7 +8,6 @@ import time
 from typing import Any
 
 import jax
-from etils import epath
 
 from recjax.config.run import RunConfig
 from recjax.data import Batch, Loader, prepare
@@ -18,6 +17,7 @@ from recjax.embeddings.kernels.trial import describe_failure, run_trial, trial_w
 from recjax.embeddings.stacked import StackedTables
 from recjax.errors import InputError
 from recjax.pipeline.transfer import host_rows
+from recjax.storage import Path
 from recjax.training.run_pipeline import RunPipeline
 from recjax.training.sizing.fit import require_fit
 from recjax.training.state import Blueprint
@@ -46,7 +46,7 @@ def bench(config: RunConfig, *, repeats: int = 10, profile: str | None = None) -
         for stack in embed.stacks
     ]
     if profile:
-        epath.Path(profile).mkdir(parents=True, exist_ok=True)
+        Path(profile).mkdir()
     batches = _synthetic_batches(config, embed.mesh)
     return {
         "version": FORMAT_VERSION,
@@ -124,6 +124,6 @@ def _time_step(
         while plan is not state.embed.plan:  # A pool that grows has the step compiled again.
             plan, seconds = state.embed.plan, take_steps(repeats)
         if profile:
-            with jax.profiler.trace(epath.Path(profile) / kernel.name):
+            with jax.profiler.trace(Path(profile) / kernel.name):
                 take_steps(3)
     return seconds

@@ -10,6 +10,7 @@ from etils import epath
 from recjax.config.loading import load_config
 from recjax.embeddings.dynamic.ledger import RECORD
 from recjax.embeddings.dynamic.saved_format import read_parts
+from recjax.storage import Path
 from recjax.training.observers import Observer
 
 CONFIG = pathlib.Path(__file__).with_name("tiny.toml")
@@ -62,7 +63,7 @@ def contents(workdir, step):
             )
             rows = whole[chunk["first_id"] :: chunk["stride"]][:count]
             rows[:, chunk["column"] : chunk["column"] + width] = values.reshape(count, width)
-    parts = read_parts(dynamic := epath.Path(folder / "dynamic"))
+    parts = read_parts(dynamic := Path(folder / "dynamic"))
     for name, table in parts[0].tables.items() if parts else ():
         for kind, record in ("rows", table.record), ("waiting", RECORD):
             found = [

@@ -11,13 +11,13 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from etils import epath
 
 from recjax.checkpoints import dense, folder, restoring, table_files
 from recjax.checkpoints.row_writer import RowWriter
 from recjax.checkpoints.saving import Saver
 from recjax.errors import InputError
 from recjax.sharding.hardware import Hardware
+from recjax.storage import Path
 from recjax.training.resume.description import Progress
 from recjax.training.resume.trained_run import TrainedRun, load_run, save_run
 from recjax.training.state import Blueprint
@@ -277,7 +277,7 @@ def test_in_a_bucket_the_commit_file_makes_a_checkpoint(tmp_path, monkeypatch):
         (tmp_path / str(step)).mkdir()
         (tmp_path / str(step) / ("data" if step == 11 else "commit_success.txt")).touch()
     (tmp_path / "notes").mkdir()
-    path = epath.Path(tmp_path)
+    path = Path(tmp_path)
     assert folder.steps_in(path) == [1, 2, 3, 10]
     folder.prune(path, keep=1, best_step=2)
     folder.remove_partial(path)

@@ -291,7 +291,7 @@ def test_an_observer_adds_evaluations_and_stops_the_run(tmp_path):
 def test_best_counts_each_evaluation_once():
     best, metrics = Best("auc"), Metrics(None, 1.0, 0.5, 1.0, 10)
     for step, auc in (1, None), (2, 0.6), (3, 0.7), (4, 0.7), (4, 0.7), (5, 0.1):
-        best = best.after(step, dataclasses.replace(metrics, auc=auc))
+        best = best.after(step, vars(metrics) | {"auc": auc})
     assert (best.step, best.value, best.num_since) == (3, 0.7, 2)
 
 

@@ -1,0 +1,77 @@
+"""Writes a new folder that is finished or can be written again, whatever ends its writer."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+
+from recjax.errors import InputError, TransientError
+from recjax.storage.backends import is_partial
+from recjax.storage.lease import Lease
+from recjax.storage.paths import Path, is_bucket
+
+UNFINISHED = "_unfinished.json"
+"""The lease of a folder's writer. What stands beside it may be replaced once its owner is dead."""
+
+
+def check_free(path: Path, parts: Sequence[str]) -> None:
+    """Raises `InputError` unless `path` is absent, empty, or an unfinished folder of `parts`."""
+    names = {each.name for each in _visible(path)}
+    is_unfinished = UNFINISHED in names and names <= {UNFINISHED, *parts}
+    if (names and not is_unfinished) or (not names and path.exists() and not path.is_dir()):
+        raise _occupied(path)
+
+
+@contextlib.contextmanager
+def commit_folder(path: Path, parts: Sequence[str]) -> Iterator[None]:
+    """Holds a folder for the block to fill, and empties it again if the block fails.
+
+    It is filled in place, since a bucket cannot rename and a local folder may be a mount or a
+    shell's own. Readers know a finished one by its manifest.
+
+    Args:
+        parts: The names that the block may write in the folder; nothing else is ever removed. The
+            first is the manifest, which the block writes last.
+
+    Raises:
+        InputError: If the folder holds anything else, or another writer has it.
+    """
+    check_free(path, parts)
+    is_new = not path.exists()
+    try:
+        with Lease(path / UNFINISHED) as lease:
+            if not lease.took_over and len(_visible(path)) > 1:  # A rival has just finished.
+                raise _occupied(path)
+            try:
+                if lease.took_over:
+                    _clear(path, parts)
+                yield
+                lease.check()
+            except BaseException:
+                try:
+                    lease.check()
+                    _clear(path, parts)
+                except (InputError, OSError, TransientError):
+                    lease.abandon()
+                raise
+    except BaseException:
+        if is_new and not is_bucket(path):
+            with contextlib.suppress(OSError):
+                os.rmdir(path)
+        raise
+
+
+def _visible(path: Path) -> list[Path]:
+    """Leaves out the files of `commit_file` that are not committed."""
+    return [each for each in path.iterdir() if not is_partial(each.name)]
+
+
+def _clear(path: Path, parts: Sequence[str]) -> None:
+    for name in parts:
+        (path / name).remove()
+
+
+def _occupied(path: Path) -> InputError:
+    return InputError(
+        f"{path} exists and is not an empty folder. It may be in use, so it is never written "
+        "over: remove it, or choose another."
+    )
