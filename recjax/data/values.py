@@ -73,8 +73,11 @@ def numbers(array: pa.Array, missing: tuple[str, ...]) -> Values:
     return Values(values, absent & ~bad, bad)
 
 
-def keys(array: pa.Array, kind: ValueType, missing: tuple[str, ...]) -> Values:
-    """Returns `int64` keys: integers as they are, and for the kind `text` a hash of all else."""
+def keys(array: pa.Array, kind: ValueType, missing: tuple[str, ...], *, rules: int = 1) -> Values:
+    """Returns `int64` keys: integers as they are, and for the kind `text` a hash of all else.
+
+    `rules` is the schema's `key_rules`.
+    """
     if kind == "hex":
         return _hex_keys(array, missing)
     if pa.types.is_floating(array.type):
