@@ -185,12 +185,12 @@ class EmbeddingCollection(nnx.Module):
         tables = [table.get_value() for table in self.tables]
         refuse_table_gradients((self.gradient_guard.get_value(), tables))
         refuse_weight_gradients([each.weights for each in bags.values()])
-        vectors, trails = zip(
+        vectors, residuals = zip(
             *(s.lookup(e, t, bags) for s, e, t in zip(self.stacks, exchanges, tables, strict=True)),
             strict=True,
         )
         shapes = tuple((f.name, activation_shape(f, bags[f.name].ids.shape)) for f in self.features)
-        route = Route(trails, exchanges, shapes)
+        route = Route(residuals, exchanges, shapes)
         return split_by_feature(route, self.stacks, vectors), route
 
     def check_ids(self, ids: pooling.Ids) -> None:
@@ -206,7 +206,7 @@ class EmbeddingCollection(nnx.Module):
     ) -> RowGradients:
         """Turns the gradients of a lookup's activations into those of the rows that it read."""
         grads = join_by_stack(route, self.stacks, activation_grads)
-        parts = zip(self.stacks, route.exchanges, route.trails, grads, strict=True)
+        parts = zip(self.stacks, route.exchanges, route.residuals, grads, strict=True)
         sums = tuple(stack.partial_sums(exchange, t, g) for stack, exchange, t, g in parts)
         return RowGradients(sums, self.stacks, route.exchanges)
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from recjax.embeddings.specs import FeatureSpec
 from recjax.embeddings.stacked import StackedTables
 from recjax.errors import InputError
-from recjax.sharding.exchange import Exchange, Trail
+from recjax.sharding.exchange import Exchange, Residuals
 
 
 @jax.tree_util.register_dataclass
@@ -18,7 +18,7 @@ from recjax.sharding.exchange import Exchange, Trail
 class Route:
     """The second result of a lookup. Pass it on to the update; its fields are not public."""
 
-    trails: tuple[Trail, ...]
+    residuals: tuple[Residuals, ...]
     exchanges: tuple[Exchange, ...] = dataclasses.field(metadata={"static": True})
     shapes: tuple[tuple[str, tuple[int, ...]], ...] = dataclasses.field(metadata={"static": True})
 

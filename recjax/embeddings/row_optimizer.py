@@ -13,7 +13,7 @@ from recjax.embeddings.collection import EmbeddingCollection
 from recjax.embeddings.gradients import RowGradients, check_row_gradients
 from recjax.embeddings.route import Route, join_by_stack
 from recjax.errors import InputError, suggest
-from recjax.sharding.exchange import Exchange, PartialSums, Trail
+from recjax.sharding.exchange import Exchange, PartialSums, Residuals
 from recjax.sharding.mesh import replicated_sharding
 
 
@@ -61,7 +61,7 @@ class RowOptimizer(nnx.Module):
         It equals `apply(embed, embed.row_gradients(route, activation_grads))`, but is fused.
         """
         grads = join_by_stack(route, embed.stacks, activation_grads)
-        self._take_step(embed, route.exchanges, list(zip(route.trails, grads, strict=True)))
+        self._take_step(embed, route.exchanges, list(zip(route.residuals, grads, strict=True)))
 
     def apply(self, embed: EmbeddingCollection, row_grads: RowGradients) -> None:
         """Takes one step from row gradients, which may have been clipped or accumulated."""
@@ -72,7 +72,7 @@ class RowOptimizer(nnx.Module):
         self,
         embed: EmbeddingCollection,
         exchanges: Sequence[Exchange],
-        gradients: Sequence[tuple[Trail, jax.Array] | PartialSums],
+        gradients: Sequence[tuple[Residuals, jax.Array] | PartialSums],
     ) -> None:
         self._check_owner(embed)
         step = self.step.get_value()

@@ -17,7 +17,7 @@ from recjax.embeddings.rules import SGD, RowRule, State, state_layouts
 from recjax.embeddings.specs import FeatureSpec
 from recjax.embeddings.storage import Storage
 from recjax.sharding.estimate import create_exchange
-from recjax.sharding.exchange import BagGradients, Exchange, PartialSums, Trail, sum_distinct
+from recjax.sharding.exchange import BagGradients, Exchange, PartialSums, Residuals, sum_distinct
 from recjax.sharding.mesh import BY_DEVICE, MODEL
 from recjax.sharding.plan import Plan
 
@@ -59,29 +59,35 @@ class StackedTables:
     @functools.partial(jax.jit, static_argnums=(0, 1))
     def lookup(
         self, exchange: Exchange, table: jax.Array, bags: Mapping[str, Bags]
-    ) -> tuple[jax.Array, Trail]:
+    ) -> tuple[jax.Array, Residuals]:
         """Returns the vectors of all `uses` side by side, as `float32[batch, vectors * width]`."""
         ids, weights = side_by_side([feature for feature, _ in self.uses], bags)
         with jax.named_scope("lookup"):
-            pooled, trail = self.storage.on_devices(
+            pooled, residuals = self.storage.on_devices(
                 functools.partial(exchange.lookup, self._ops),
                 (self.storage.spec, BY_DEVICE, BY_DEVICE),
                 BY_DEVICE,
             )(table, self._pad(ids, -1), self._pad(weights, 0))
-        return pooled[: len(ids)].reshape(len(ids), -1), trail
+        return pooled[: len(ids)].reshape(len(ids), -1), residuals
 
     @functools.partial(jax.jit, static_argnums=(0, 1))
-    def partial_sums(self, exchange: Exchange, trail: Trail, grads: jax.Array) -> PartialSums:
+    def partial_sums(
+        self, exchange: Exchange, residuals: Residuals, grads: jax.Array
+    ) -> PartialSums:
         """Returns each device's gradients by row, under a leading device axis.
 
         Args:
             grads: The gradient of what `lookup` returned.
         """
 
-        def on_device(trail: Trail, grads: jax.Array) -> PartialSums:
-            return jax.tree.map(lambda x: x[None], exchange.partial_sums(self._ops, trail, grads))
+        def on_device(residuals: Residuals, grads: jax.Array) -> PartialSums:
+            return jax.tree.map(
+                lambda x: x[None], exchange.partial_sums(self._ops, residuals, grads)
+            )
 
-        return self.storage.on_devices(on_device, BY_DEVICE, BY_DEVICE)(trail, self._by_bag(grads))
+        return self.storage.on_devices(on_device, BY_DEVICE, BY_DEVICE)(
+            residuals, self._by_bag(grads)
+        )
 
     @functools.partial(jax.jit, static_argnums=(0, 1))
     def squared_norm(self, exchange: Exchange, partial_sums: PartialSums) -> jax.Array:
@@ -102,7 +108,7 @@ class StackedTables:
         self,
         exchange: Exchange,
         arrays: tuple[jax.Array, State],
-        gradients: tuple[Trail, jax.Array] | PartialSums,
+        gradients: tuple[Residuals, jax.Array] | PartialSums,
         step: jax.Array,
     ) -> tuple[jax.Array, State]:
         """Returns the table and its optimizer state after one step, updated in place."""

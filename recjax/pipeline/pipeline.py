@@ -211,5 +211,5 @@ def example_batch(embed: EmbeddingCollection, batch: Batch) -> Batch:
     request = embed.dynamic.request(batch.ids, batch.mask)
     ids = dict(request.static_ids)
     for table in request.keys:
-        ids |= table.with_ids(np.full(len(table.sightings[0]), NO_ID, np.int32))
+        ids |= table.with_ids(np.full(len(table.key_counts[0]), NO_ID, np.int32))
     return dataclasses.replace(batch, ids=ids)

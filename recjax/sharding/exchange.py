@@ -19,7 +19,7 @@ from recjax.sharding.mesh import MODEL
 from recjax.sharding.plan import Piece, Stack, WireDtype
 
 Carry = TypeVar("Carry")
-Trail = Any
+Residuals = Any
 """The arrays that an exchange keeps from a lookup to send the gradients the same way."""
 
 
@@ -113,7 +113,7 @@ class Exchange(abc.ABC):
     @abc.abstractmethod
     def lookup(
         self, ops: RowOps, shard: jax.Array, ids: jax.Array, weights: jax.Array
-    ) -> tuple[jax.Array, Trail]:
+    ) -> tuple[jax.Array, Residuals]:
         """Returns this device's `float32[batch, len(bags), width]` vectors.
 
         Args:
@@ -122,14 +122,14 @@ class Exchange(abc.ABC):
         """
 
     @abc.abstractmethod
-    def partial_sums(self, ops: RowOps, trail: Trail, grads: jax.Array) -> PartialSums:
+    def partial_sums(self, ops: RowOps, residuals: Residuals, grads: jax.Array) -> PartialSums:
         """Sums the gradients of a lookup's vectors by row, as far as this device can."""
 
     @abc.abstractmethod
     def deliver(
         self,
         ops: RowOps,
-        gradients: tuple[Trail, jax.Array] | PartialSums,
+        gradients: tuple[Residuals, jax.Array] | PartialSums,
         consume: Callable[[Carry, BagGradients], Carry],
         carry: Carry,
     ) -> Carry:

@@ -15,8 +15,8 @@ from recjax.sharding.exchange import (
     Costs,
     Exchange,
     PartialSums,
+    Residuals,
     RowOps,
-    Trail,
     all_to_all,
     sum_distinct,
 )
@@ -33,7 +33,7 @@ class PooledExchange(Exchange):
 
     def lookup(
         self, ops: RowOps, shard: jax.Array, ids: jax.Array, weights: jax.Array
-    ) -> tuple[jax.Array, Trail]:
+    ) -> tuple[jax.Array, Residuals]:
         columns, moduli, remainders, offsets = self._column_map()
         ids, weights = (array.T[columns].transpose(0, 2, 1) for array in (ids, weights))
         moduli, remainders, offsets = moduli[:, None], remainders[:, None], offsets[:, None]
@@ -46,14 +46,14 @@ class PooledExchange(Exchange):
         by_bag = jax.ops.segment_sum(by_slot, self._slot_bags().ravel(), len(self.bags))
         return by_bag.transpose(1, 0, 2), (rows, weights)
 
-    def partial_sums(self, ops: RowOps, trail: Trail, grads: jax.Array) -> PartialSums:
-        rows, sums = sum_distinct(ops, self._to_owners(trail, grads), self.stack.rows_per_shard)
+    def partial_sums(self, ops: RowOps, residuals: Residuals, grads: jax.Array) -> PartialSums:
+        rows, sums = sum_distinct(ops, self._to_owners(residuals, grads), self.stack.rows_per_shard)
         return PartialSums(jnp.full_like(rows, jax.lax.axis_index(MODEL)), rows, sums)
 
     def deliver(
         self,
         ops: RowOps,
-        gradients: tuple[Trail, jax.Array] | PartialSums,
+        gradients: tuple[Residuals, jax.Array] | PartialSums,
         consume: Callable[[Carry, BagGradients], Carry],
         carry: Carry,
     ) -> Carry:
@@ -78,12 +78,12 @@ class PooledExchange(Exchange):
     def owner_shape(self) -> tuple[int, tuple[int, ...]]:
         return self.model_size * self.batch_size, self._slot_sizes
 
-    def _to_owners(self, trail: Trail, grads: jax.Array) -> BagGradients:
+    def _to_owners(self, residuals: Residuals, grads: jax.Array) -> BagGradients:
         # An unused slot gets some bag's gradient, which its ids, all -1, never take.
         bags = np.minimum(self._slot_bags(), len(self.bags) - 1)
         by_slot = grads.transpose(1, 0, 2)[bags].transpose(0, 2, 1, 3)
         received = self.send(all_to_all, by_slot.reshape(-1, *by_slot.shape[2:]))
-        return BagGradients(trail[0], trail[1], received, self._slot_sizes)
+        return BagGradients(residuals[0], residuals[1], received, self._slot_sizes)
 
     @functools.cached_property
     def _held_bags(self) -> list[list[int]]:

@@ -12,8 +12,8 @@ from recjax.sharding.exchange import (
     Costs,
     Exchange,
     PartialSums,
+    Residuals,
     RowOps,
-    Trail,
     sum_distinct,
 )
 from recjax.sharding.mesh import ALL_AXES
@@ -25,20 +25,20 @@ class ReplicatedExchange(Exchange):
 
     def lookup(
         self, ops: RowOps, shard: jax.Array, ids: jax.Array, weights: jax.Array
-    ) -> tuple[jax.Array, Trail]:
+    ) -> tuple[jax.Array, Residuals]:
         offsets = self.per_column([piece.offsets[0] for piece in self.pieces])
         rows = jnp.where(ids < 0, -1, ids + offsets)
         return ops.lookup(shard, rows, weights, self.bag_sizes), (rows, weights)
 
-    def partial_sums(self, ops: RowOps, trail: Trail, grads: jax.Array) -> PartialSums:
-        gradients = BagGradients(trail[0], trail[1], grads, self.bag_sizes)
+    def partial_sums(self, ops: RowOps, residuals: Residuals, grads: jax.Array) -> PartialSums:
+        gradients = BagGradients(residuals[0], residuals[1], grads, self.bag_sizes)
         rows, sums = sum_distinct(ops, gradients, self.stack.rows_per_shard)
         return PartialSums(jnp.zeros_like(rows), rows, sums)
 
     def deliver(
         self,
         ops: RowOps,
-        gradients: tuple[Trail, jax.Array] | PartialSums,
+        gradients: tuple[Residuals, jax.Array] | PartialSums,
         consume: Callable[[Carry, BagGradients], Carry],
         carry: Carry,
     ) -> Carry:

@@ -23,8 +23,8 @@ from recjax.sharding.exchange import (
     Costs,
     Exchange,
     PartialSums,
+    Residuals,
     RowOps,
-    Trail,
     all_to_all,
 )
 from recjax.sharding.mesh import ALL_AXES, DATA
@@ -67,7 +67,7 @@ class RowExchange(Exchange):
 
     def lookup(
         self, ops: RowOps, shard: jax.Array, ids: jax.Array, weights: jax.Array
-    ) -> tuple[jax.Array, Trail]:
+    ) -> tuple[jax.Array, Residuals]:
         queues = self._enqueue(*self._addresses(ids))
 
         def one_round(index: jax.Array, total: jax.Array) -> jax.Array:
@@ -85,8 +85,8 @@ class RowExchange(Exchange):
         pooled = jax.lax.fori_loop(0, -(-longest // self.capacity), one_round, zeros)
         return pooled, (queues, weights)
 
-    def partial_sums(self, ops: RowOps, trail: Trail, grads: jax.Array) -> PartialSums:
-        queues, weights = trail
+    def partial_sums(self, ops: RowOps, residuals: Residuals, grads: jax.Array) -> PartialSums:
+        queues, weights = residuals
         places = jnp.where(queues.ranks < 0, -1, queues.bounds[queues.shards] + queues.ranks)
         size = len(queues.rows)
         sums = ops.sum_by_row(BagGradients(places, weights, grads, self.bag_sizes), size)
@@ -98,7 +98,7 @@ class RowExchange(Exchange):
     def deliver(
         self,
         ops: RowOps,
-        gradients: tuple[Trail, jax.Array] | PartialSums,
+        gradients: tuple[Residuals, jax.Array] | PartialSums,
         consume: Callable[[Carry, BagGradients], Carry],
         carry: Carry,
     ) -> Carry:

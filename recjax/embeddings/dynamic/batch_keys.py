@@ -7,13 +7,13 @@ import numpy as np
 
 from recjax.embeddings import pooling
 from recjax.embeddings.bags import NO_ID, Array, Bags
-from recjax.embeddings.dynamic.pool import Sightings
+from recjax.embeddings.dynamic.pool import KeyCounts
 from recjax.embeddings.key_map import KeyMap
 from recjax.embeddings.specs import FeatureSpec
 from recjax.errors import InputError
 
 
-def distinct(keys: np.ndarray, counts: np.ndarray | None = None) -> tuple[Sightings, np.ndarray]:
+def distinct(keys: np.ndarray, counts: np.ndarray | None = None) -> tuple[KeyCounts, np.ndarray]:
     """Returns the distinct keys as they first occur, their total counts, and each key's place."""
     places, firsts = KeyMap(num_slots=len(keys)).insert(keys)
     totals = np.bincount(places, counts, len(firsts))
@@ -34,7 +34,7 @@ def check_ids(features: Sequence[FeatureSpec], ids: pooling.Ids) -> None:
 class TableKeys:
     """What this host's rows of a batch ask of one table."""
 
-    sightings: Sightings
+    key_counts: KeyCounts
     _places: np.ndarray
     _uses: list[tuple[FeatureSpec, Bags, np.ndarray]]
 

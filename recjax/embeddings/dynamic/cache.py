@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from recjax.embeddings.dynamic.numbering import NONE, Numbers, extended
+from recjax.embeddings.dynamic.numbering import NONE, FreeList, extended
 
 # At least this share of the slots is emptied at once, which pays for the pass over all of them.
 _SPARE_SHARE = 1 / 32
@@ -39,7 +39,7 @@ class Cache:
 
     def __init__(self) -> None:
         self.clock = 0
-        self._numbers = Numbers()
+        self._numbers = FreeList()
         self._slot_of_row, self._row_in_slot, self.last_used = np.zeros((3, 0), np.int32)
         self._is_changed = np.zeros(0, bool)
 

@@ -6,7 +6,7 @@ NONE = -1
 """Stands where there is no row or no slot."""
 
 
-class Numbers:
+class FreeList:
     """Hands out the lowest numbers that are not in use, so its future depends on those alone.
 
     Attributes:

@@ -1,6 +1,6 @@
 """One owner's part of the tables that share a stack.
 
-    key --ledger--> row number --cache--> slot
+    key --vocabulary--> row number --cache--> slot
 
 Without offload there is no cache, and a row's number is its slot. With it, the number is the row's
 place in `HostRows`, whose values are out of date while the row has a slot.
@@ -17,15 +17,15 @@ import numpy as np
 from recjax.embeddings.dynamic.cache import Cache
 from recjax.embeddings.dynamic.device_rows import DeviceRows
 from recjax.embeddings.dynamic.host_rows import HostRows
-from recjax.embeddings.dynamic.ledger import Ledger
-from recjax.embeddings.dynamic.numbering import NONE, Numbers
+from recjax.embeddings.dynamic.numbering import NONE, FreeList
 from recjax.embeddings.dynamic.owners import Owners
+from recjax.embeddings.dynamic.vocabulary import Vocabulary
 from recjax.embeddings.initial_values import initial_rows
 from recjax.embeddings.specs import TableSpec
 from recjax.errors import InputError
 from recjax.sharding.plan import TableShape
 
-Sightings = tuple[np.ndarray, np.ndarray]
+KeyCounts = tuple[np.ndarray, np.ndarray]
 """Distinct `int64` keys of one table, and how often a batch has each."""
 
 # Each growth compiles the step again, so up to this size a pool grows eightfold and not twofold.
@@ -94,8 +94,8 @@ class Pool:
         self.device, self.seed, self.fraction = device, seed, shape.cache_fraction
         self.capacity = -(-shape.num_rows // owners.count)
         self.counts: collections.Counter[str] = collections.Counter()
-        self.row_numbers = Numbers()
-        self.ledgers = {t.name: Ledger(t, self.row_numbers, owners.count) for t in tables}
+        self.row_numbers = FreeList()
+        self.vocabularies = {t.name: Vocabulary(t, self.row_numbers, owners.count) for t in tables}
         self.width = max(each.stop for each in value_columns(tables[0]).values())
         self.cache = Cache() if self.fraction < 1 else None
         self.host = HostRows(self.width, offload_dir)
@@ -103,22 +103,22 @@ class Pool:
         self._writing_back: tuple[np.ndarray, Callable[[], np.ndarray]] | None = None
 
     def assign(
-        self, sightings: Sequence[Sightings], *, training: bool
+        self, key_counts: Sequence[KeyCounts], *, training: bool
     ) -> tuple[list[np.ndarray], Swap]:
         """Returns the slots, or `NONE`, of each table's keys, and the swap that makes them true."""
         all_rows, all_new, new_values, forgotten = [], [], [], []
-        for ledger, (keys, counts) in zip(self.ledgers.values(), sightings, strict=True):
-            ledger.step += training
-            if training or ledger.table.kind == "static":
-                rows, is_new = ledger.visit(keys, counts)
+        for vocabulary, (keys, counts) in zip(self.vocabularies.values(), key_counts, strict=True):
+            vocabulary.step += training
+            if training or vocabulary.table.kind == "static":
+                rows, is_new = vocabulary.visit(keys, counts)
             else:
-                rows, is_new = ledger.find(keys), np.zeros(len(keys), bool)
+                rows, is_new = vocabulary.find(keys), np.zeros(len(keys), bool)
             if training:
-                forgotten += [expired := ledger.expire(), dropped := ledger.enforce_cap()]
+                forgotten += [expired := vocabulary.expire(), dropped := vocabulary.enforce_cap()]
                 self.counts.update(expired_rows=len(expired), dropped_rows=len(dropped))
             all_rows.append(rows)
             all_new.append(is_new)
-            new_values.append(initial_values(ledger.table, self.seed, keys[is_new]))
+            new_values.append(initial_values(vocabulary.table, self.seed, keys[is_new]))
         if forgotten:
             self._release(np.concatenate(forgotten))
         slots = np.concatenate(all_rows)
@@ -145,8 +145,8 @@ class Pool:
         needed = self.row_numbers.limit
         if self.cache is not None:
             self.host.reserve(max(needed, self._planned_rows))
-            growing = (each for each in self.ledgers.values() if each.table.kind == "hash")
-            needed = math.floor(self.fraction * sum(ledger.num_rows for ledger in growing))
+            growing = (each for each in self.vocabularies.values() if each.table.kind == "hash")
+            needed = math.floor(self.fraction * sum(vocabulary.num_rows for vocabulary in growing))
         self.grow_to(needed)
 
     def grow_to(self, num_slots: int) -> None:
@@ -184,11 +184,11 @@ class Pool:
     def read(self, table: str, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the values of keys, initial ones for those without a row, and which have one."""
         self.finish()
-        rows = self.ledgers[table].find(keys)
+        rows = self.vocabularies[table].find(keys)
         values, slots = np.empty((len(keys), self.width), np.float32), self.slots(rows)
         # Without a row optimizer the devices hold no state, which then has its initial value.
         unknown = (rows == NONE) | (not self.device.holds_state)
-        values[unknown] = initial_values(self.ledgers[table].table, self.seed, keys[unknown])
+        values[unknown] = initial_values(self.vocabularies[table].table, self.seed, keys[unknown])
         on_host = (rows != NONE) & (slots == NONE)
         values[on_host] = self.host.read(rows[on_host])
         if (slots != NONE).any():
@@ -198,9 +198,9 @@ class Pool:
 
     def admit(self, table: str, keys: np.ndarray) -> np.ndarray:
         """Returns the row numbers of distinct keys. New ones must be given values by `write`."""
-        ledger = self.ledgers[table]
-        rows = ledger.find(keys)
-        rows[rows == NONE], _ = ledger.visit(keys[rows == NONE], ledger.table.admit_after)
+        vocabulary = self.vocabularies[table]
+        rows = vocabulary.find(keys)
+        rows[rows == NONE], _ = vocabulary.visit(keys[rows == NONE], vocabulary.table.admit_after)
         self.make_room()
         return rows
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pydantic
 
-from recjax.embeddings.dynamic.ledger import RECORD
+from recjax.embeddings.dynamic.vocabulary import RECORD
 from recjax.embeddings.initial_values import initial_rows
 from recjax.errors import InputError
 from recjax.storage import Path
@@ -22,7 +22,7 @@ CHUNK_BYTES = 2**23
 
 
 def row_record(width: int) -> np.dtype:
-    """Returns the record of a key that has a row. That of any other key is `ledger.RECORD`."""
+    """Returns the record of a key that has a row. That of any other key is `vocabulary.RECORD`."""
     rest = [("slot", "<i4"), ("last_used", "<i4"), ("values", "<f4", (width,))]
     return np.dtype([*RECORD.descr, *rest])
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Iterator
 import numpy as np
 
 from recjax.embeddings.collection import EmbeddingCollection
-from recjax.embeddings.dynamic.ledger import RECORD
 from recjax.embeddings.dynamic.numbering import NONE
 from recjax.embeddings.dynamic.pool import Pool, initial_values, state_widths, value_columns
 from recjax.embeddings.dynamic.saved_format import (
@@ -20,6 +19,7 @@ from recjax.embeddings.dynamic.saved_format import (
     read_parts,
 )
 from recjax.embeddings.dynamic.tables import COUNTS, DynamicTables
+from recjax.embeddings.dynamic.vocabulary import RECORD
 from recjax.embeddings.row_optimizer import RowOptimizer
 from recjax.embeddings.specs import TableSpec
 from recjax.errors import InputError, suggest
@@ -71,15 +71,17 @@ def _freeze(pool: Pool, part: Part) -> Iterator[tuple[list[Chunk], np.ndarray]]:
     pool.finish()
     cache, limit = pool.cache, pool.row_numbers.limit
     clock = cache.clock if cache else 0
-    part.pools.append(SavedPool(list(pool.ledgers), pool.fraction, pool.capacity, limit, clock))
+    part.pools.append(
+        SavedPool(list(pool.vocabularies), pool.fraction, pool.capacity, limit, clock)
+    )
     on_device, on_host = pool.device.copy(pool.capacity if cache else limit), pool.host.freeze()
     slot_of_row = pool.slots(np.arange(limit, dtype=np.int32))
     last_used = cache.last_used.copy() if cache else None
-    records = {name: ledger.records() for name, ledger in pool.ledgers.items()}
-    for name, ledger in pool.ledgers.items():
-        table = ledger.table
+    records = {name: vocabulary.records() for name, vocabulary in pool.vocabularies.items()}
+    for name, vocabulary in pool.vocabularies.items():
+        table = vocabulary.table
         shape = int(table.vocabulary_size), int(table.embedding_dim), state_widths(table)
-        part.tables[name] = SavedTable(table.kind, *shape, pool.seed, table.scale, ledger.step)
+        part.tables[name] = SavedTable(table.kind, *shape, pool.seed, table.scale, vocabulary.step)
 
     def with_values(some: np.ndarray, record: np.dtype) -> np.ndarray:
         chunk, slots = np.zeros(len(some), record), slot_of_row[some["row"]]
@@ -149,7 +151,7 @@ def restore(
         for pool, saved in same:
             if saved:
                 restorer.load_slots(pool, parts[dynamic.owners.index], saved)
-                names = [name for name in names if name not in pool.ledgers]
+                names = [name for name in names if name not in pool.vocabularies]
     for name in names:
         restorer.load_by_key(name)
     if dynamic:
@@ -190,11 +192,11 @@ class _Restorer:
     def reserve(self, dynamic: DynamicTables, pool: Pool, names: list[str]) -> SavedPool | None:
         """Sizes a pool for what is coming. Returns its saved self, if that had the same form."""
         pool.check_state()
-        own = [name for name in pool.ledgers if name in names]
+        own = [name for name in pool.vocabularies if name in names]
         is_empty = not dynamic.stats()["table_rows"]
         if is_empty and self.optimizer_state and len(self.parts) == dynamic.owners.count:
             for saved in self.parts[dynamic.owners.index].pools:
-                is_same = saved.members == own == list(pool.ledgers)
+                is_same = saved.members == own == list(pool.vocabularies)
                 is_same = is_same and all(map(self._starts_alike, own))
                 if is_same and saved.cache_fraction == pool.fraction:
                     pool.capacity = max(pool.capacity, saved.capacity)
@@ -209,13 +211,13 @@ class _Restorer:
         if pool.cache:
             pool.host.reserve(saved_pool.row_limit)
         places = [np.zeros((3, 0), np.int32)]
-        for name, ledger in pool.ledgers.items():
+        for name, vocabulary in pool.vocabularies.items():
             saved = part.tables[name]
-            ledger.step = saved.step
+            vocabulary.step = saved.step
             for chunk in part.read(self.folder, saved.waiting, RECORD):
-                ledger.add_records(chunk)
+                vocabulary.add_records(chunk)
             for chunk in part.read(self.folder, saved.rows, saved.record):
-                ledger.add_records(chunk)
+                vocabulary.add_records(chunk)
                 if pool.cache:
                     pool.host.write(chunk["row"], chunk["values"])
                 has_slot = chunk["slot"] != NONE
@@ -242,11 +244,13 @@ class _Restorer:
             for chunk in part.read(self.folder, saved.rows, saved.record):
                 put(chunk["key"].copy(), chunk["values"][:, :width], chunk)
         if self.embed.dynamic and name in self.embed.dynamic_tables:
-            ledger = self.embed.dynamic.pool_of[name].ledgers[name]
-            ledger.step = first.step
+            vocabulary = self.embed.dynamic.pool_of[name].vocabularies[name]
+            vocabulary.step = first.step
             for part in self.parts:
                 for chunk in part.read(self.folder, part.tables[name].waiting, RECORD):
-                    ledger.add_records(chunk[self.embed.dynamic.owners.owns(chunk["key"].copy())])
+                    vocabulary.add_records(
+                        chunk[self.embed.dynamic.owners.owns(chunk["key"].copy())]
+                    )
 
     def _writer(
         self, table: TableSpec
@@ -279,7 +283,7 @@ class _Restorer:
             if records is not None:
                 own = records[list(RECORD.names or ())][is_own]
                 own["row"] = rows
-                pool.ledgers[table.name].add_records(own)
+                pool.vocabularies[table.name].add_records(own)
 
         return put
 

@@ -11,12 +11,12 @@ from jax.sharding import Mesh
 
 from recjax.embeddings import pooling
 from recjax.embeddings.bags import NO_ID, Array, Bags
+from recjax.embeddings.dynamic.all_to_all import HostAllToAll, Message
 from recjax.embeddings.dynamic.batch_keys import TableKeys, distinct
 from recjax.embeddings.dynamic.device_rows import DeviceRows
-from recjax.embeddings.dynamic.mail import Letter, Mail
 from recjax.embeddings.dynamic.numbering import NONE
 from recjax.embeddings.dynamic.owners import Owners
-from recjax.embeddings.dynamic.pool import Pool, Sightings, value_columns
+from recjax.embeddings.dynamic.pool import KeyCounts, Pool, value_columns
 from recjax.embeddings.specs import FeatureSpec, tables_of
 from recjax.embeddings.stacked import StackedTables
 from recjax.embeddings.stopwatch import Stopwatch
@@ -45,13 +45,13 @@ class Request:
         static_ids: The ids that need no map.
         keys: For each dynamic table.
         picks: For each owner and table, which of the distinct keys are that owner's.
-        letters: For each owner and table, those keys and then their counts.
+        messages: For each owner and table, those keys and then their counts.
     """
 
     static_ids: dict[str, Array | Bags]
     keys: list[TableKeys]
     picks: list[list[np.ndarray | slice]]
-    letters: list[Letter]
+    messages: list[Message]
 
 
 class DynamicTables:
@@ -76,10 +76,12 @@ class DynamicTables:
                 self.pools[index] = Pool(
                     shape, tables, device, self.owners, seed=embed.seed, offload_dir=offload_dir
                 )
-        self.pool_of = {name: pool for pool in self.pools.values() for name in pool.ledgers}
+        self.pool_of = {name: pool for pool in self.pools.values() for name in pool.vocabularies}
         self._features = [[f for f in embed.features if f.table.name == t] for t in self.pool_of]
         self._static_keys = [f.ids_key for f in embed.features if f.table.name not in self.pool_of]
-        self._keys_mail, self._ids_mail, self._rows_mail = (Mail(embed.mesh) for _ in range(3))
+        self._keys_channel, self._ids_channel, self._rows_channel = (
+            HostAllToAll(embed.mesh) for _ in range(3)
+        )
         self._totals = dict.fromkeys((*COUNTS, "table_rows"), 0)
         self._is_midway = False
 
@@ -105,27 +107,27 @@ class DynamicTables:
         keys = [TableKeys.of(features, ids, mask) for features in self._features]
         picks: list[list[np.ndarray | slice]] = [[slice(None)] * len(keys)]
         if (count := self.owners.count) > 1:
-            by_table = [_by_owner(self.owners.of_keys(k.sightings[0]), count) for k in keys]
+            by_table = [_by_owner(self.owners.of_keys(k.key_counts[0]), count) for k in keys]
             picks = [list(each) for each in zip(*by_table, strict=True)]
-        letters: list[Letter] = [
+        messages: list[Message] = [
             [
                 array[pick].view(np.int32)
                 for table, pick in zip(keys, own_picks, strict=True)
-                for array in table.sightings
+                for array in table.key_counts
             ]
             for own_picks in picks
         ]
-        return Request({key: ids[key] for key in self._static_keys}, keys, picks, letters)
+        return Request({key: ids[key] for key in self._static_keys}, keys, picks, messages)
 
-    def send(self, request: Request) -> Callable[[], Sequence[Letter]]:
+    def send(self, request: Request) -> Callable[[], Sequence[Message]]:
         """Starts to send the keys to their owners and those owners' replicas."""
-        num_replicas = self._keys_mail.num_hosts // self.owners.count
-        return self._keys_mail.send(request.letters * num_replicas)
+        num_replicas = self._keys_channel.num_hosts // self.owners.count
+        return self._keys_channel.send(request.messages * num_replicas)
 
     def resolve(
         self,
         request: Request,
-        receive: Callable[[], Sequence[Letter]],
+        receive: Callable[[], Sequence[Message]],
         stopwatch: Stopwatch,
         *,
         training: bool,
@@ -136,13 +138,13 @@ class DynamicTables:
         """
         self.check_whole()
         with stopwatch("waiting"):
-            letters = receive()
+            messages = receive()
         self._is_midway = True
         with stopwatch("mapping"):
-            merged = [_merge(letters, index) for index in range(len(self.pool_of))]
-            sightings, slots, swaps = iter(each for each, _ in merged), [], []
+            merged = [_merge(messages, index) for index in range(len(self.pool_of))]
+            key_counts, slots, swaps = iter(each for each, _ in merged), [], []
             for pool in self.pools.values():
-                own = [next(sightings) for _ in pool.ledgers]
+                own = [next(key_counts) for _ in pool.vocabularies]
                 pool_slots, swap = pool.assign(own, training=training)
                 slots += pool_slots
                 swaps.append((pool, swap))
@@ -165,20 +167,22 @@ class DynamicTables:
         with stopwatch("mapping"):
             result = dict(request.static_ids)
             for index, table in enumerate(request.keys):
-                found = np.empty(len(table.sightings[0]), np.int32)
+                found = np.empty(len(table.key_counts[0]), np.int32)
                 for picks, answer in zip(request.picks, answers, strict=True):
                     found[picks[index]] = answer[index]
                 result |= table.with_ids(found)
         return result
 
-    def agree(self, letters: Sequence[Letter] | None = None) -> list[Letter]:
-        """Grows each pool to what its fullest owner needs, and swaps a letter with each owner."""
+    def agree(self, messages: Sequence[Message] | None = None) -> list[Message]:
+        """Grows each pool to what its fullest owner needs, and swaps a message with each owner."""
         pools = self.pools.values()
         counts = [sum(pool.counts[name] for pool in pools) for name in COUNTS]
         counts.append(sum(len(pool.row_numbers) for pool in pools))
         header = np.array([*counts, *(pool.capacity for pool in pools)], np.int64).view(np.int32)
-        letters = letters or [[]] * self.owners.count
-        answers = self._among_owners(self._ids_mail, [[header, *letter] for letter in letters])
+        messages = messages or [[]] * self.owners.count
+        answers = self._among_owners(
+            self._ids_channel, [[header, *message] for message in messages]
+        )
         headers = np.stack([answer[0] for answer in answers]).view(np.int64)
         self._totals = dict(zip(self._totals, headers.sum(axis=0).tolist(), strict=False))
         for (index, pool), needed in zip(
@@ -204,23 +208,23 @@ class DynamicTables:
 
     def keys(self, table: str) -> np.ndarray:
         """Returns the ascending keys that have a row, from all owners."""
-        records = self.pool_of[table].ledgers[table].records()
+        records = self.pool_of[table].vocabularies[table].records()
         own = records["key"][records["row"] != NONE].view(np.int32)
-        answers = self._among_owners(Mail(self.embed.mesh), [[own]] * self.owners.count)
+        answers = self._among_owners(HostAllToAll(self.embed.mesh), [[own]] * self.owners.count)
         return np.sort(np.concatenate([answer[0] for answer in answers]).view(np.int64))
 
     def read(self, table: str, state: str | None, keys: np.ndarray) -> np.ndarray:
         """Returns the rows of keys, or one of their states; zeros where a hash table has none."""
         self.check_whole()
         pool, owners = self.pool_of[table], self.owners.of_keys(keys)
-        spec = pool.ledgers[table].table
+        spec = pool.vocabularies[table].table
         values, has_row = pool.read(table, keys[owners == self.owners.index])
         if spec.kind == "hash":
             values[~has_row] = 0
         own = np.ascontiguousarray(values[:, value_columns(spec)[state]])
-        letters = [[own.view(np.int32).ravel()]] * self.owners.count
+        messages = [[own.view(np.int32).ravel()]] * self.owners.count
         result = np.empty((len(keys), own.shape[1]), np.float32)
-        for owner, (words,) in enumerate(self._among_owners(self._rows_mail, letters)):
+        for owner, (words,) in enumerate(self._among_owners(self._rows_channel, messages)):
             result[owners == owner] = words.view(np.float32).reshape(-1, own.shape[1])
         return result
 
@@ -229,16 +233,16 @@ class DynamicTables:
         self.check_whole()
         pool, is_own = self.pool_of[table], self.owners.owns(keys)
         values, _ = pool.read(table, keys[is_own])
-        values[:, value_columns(pool.ledgers[table].table)[state]] = part[is_own]
+        values[:, value_columns(pool.vocabularies[table].table)[state]] = part[is_own]
         self._is_midway = True
         rows = pool.admit(table, keys[is_own])
         self.agree()
         pool.write(rows, values)
         self._is_midway = False
 
-    def _among_owners(self, mail: Mail, letters: Sequence[Letter]) -> list[Letter]:
-        by_host = dict(zip(self.owners.group, letters, strict=True))
-        received = mail.send([by_host.get(host, []) for host in range(mail.num_hosts)])()
+    def _among_owners(self, channel: HostAllToAll, messages: Sequence[Message]) -> list[Message]:
+        by_host = dict(zip(self.owners.group, messages, strict=True))
+        received = channel.send([by_host.get(host, []) for host in range(channel.num_hosts)])()
         return [received[host] for host in self.owners.group]
 
 
@@ -247,10 +251,12 @@ def _by_owner(owners: np.ndarray, count: int) -> list[np.ndarray]:
     return np.split(order, np.bincount(owners, minlength=count).cumsum()[:-1])
 
 
-def _merge(letters: Sequence[Letter], index: int) -> tuple[Sightings, Sequence[np.ndarray | slice]]:
+def _merge(
+    messages: Sequence[Message], index: int
+) -> tuple[KeyCounts, Sequence[np.ndarray | slice]]:
     """Returns one table's distinct keys from all hosts, and where each host's are among them."""
-    keys, counts = ([letter[2 * index + which] for letter in letters] for which in (0, 1))
-    if len(letters) == 1:
+    keys, counts = ([message[2 * index + which] for message in messages] for which in (0, 1))
+    if len(messages) == 1:
         return (keys[0].view(np.int64), counts[0]), [slice(None)]
-    sightings, places = distinct(np.concatenate(keys).view(np.int64), np.concatenate(counts))
-    return sightings, np.split(places, np.cumsum([len(each) for each in counts[:-1]]))
+    key_counts, places = distinct(np.concatenate(keys).view(np.int64), np.concatenate(counts))
+    return key_counts, np.split(places, np.cumsum([len(each) for each in counts[:-1]]))

@@ -10,7 +10,7 @@ from jax.experimental import multihost_utils
 
 from recjax.cli import flags as common
 from recjax.embeddings.dynamic import saving
-from recjax.embeddings.dynamic.mail import Mail
+from recjax.embeddings.dynamic.all_to_all import HostAllToAll
 from tests.embeddings.dynamic import harness
 
 
@@ -22,7 +22,7 @@ def main(folder):
 
     offloaded = harness.Run(4, cache_fraction=0.1)
     keep("offloaded", offloaded.train_both_ways())
-    records = offloaded.embed.dynamic.pool_of["items"].ledgers["items"].records()
+    records = offloaded.embed.dynamic.pool_of["items"].vocabularies["items"].records()
     keep("owned", {"keys": records["key"]})
     saving.snapshot(offloaded.embed).write(folder / "from-two")
 
@@ -36,10 +36,10 @@ def main(folder):
         saving.restore(folder / name, run.embed, run.row_optimizer)
         keep(name, run.values(["items", "users"]))
 
-    # Only one of the four letters overflows the buffers.
+    # Only one of the four messages overflows the buffers.
     sizes = np.array([[0, 5000], [3, 1]])
-    letters = [[np.full(size, host, np.int32)] for size in sizes[host]]
-    received = Mail(run.embed.mesh).send(letters)()
+    messages = [[np.full(size, host, np.int32)] for size in sizes[host]]
+    received = HostAllToAll(run.embed.mesh).send(messages)()
     assert [words.tolist() for (words,) in received] == [[h] * sizes[h, host] for h in (0, 1)]
 
 

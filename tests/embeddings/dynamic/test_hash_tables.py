@@ -86,7 +86,7 @@ def test_padding_has_no_keys():
     assert Lookups().see(np.array([2**64 - 1], np.uint64)) == [-1]
 
 
-def test_sightings_add_up_within_and_across_steps():
+def test_counts_add_up_within_and_across_steps():
     table = Lookups(admit_after=3)
     assert table.see([1, 1, 2], [2]) == []
     assert table.see([1, 3, 3, 3]) == [1, 3]

@@ -131,7 +131,7 @@ class PoolMachine(stateful.RuleBasedStateMachine):
     def keys_and_frozen_rows_are_right(self):
         assert len(self.pool.row_numbers) == sum(len(t.rows()) for t in self.tables.values())
         for name, table in self.tables.items():
-            records = self.pool.ledgers[name].records()[["key", "count", "last_seen"]].tolist()
+            records = self.pool.vocabularies[name].records()[["key", "count", "last_seen"]].tolist()
             assert set(records) == {(k, e.count, e.last_seen) for k, e in table.entries.items()}
         if self.frozen:
             frozen, rows, values = self.frozen
@@ -145,11 +145,13 @@ class PoolMachine(stateful.RuleBasedStateMachine):
     def _look_up(self, batch, *, training):
         """Checks that each key's slot holds its values, and returns both."""
         pool, found = self.pool, []
-        sightings = [np.unique(np.array(keys, np.int64), return_counts=True) for keys in batch]
-        all_slots, swap = pool.assign(sightings, training=training)
+        key_counts = [np.unique(np.array(keys, np.int64), return_counts=True) for keys in batch]
+        all_slots, swap = pool.assign(key_counts, training=training)
         pool.finish()
         pool.start(swap, pool.coming_values(swap))
-        for table, (keys, _), slots in zip(self.tables.values(), sightings, all_slots, strict=True):
+        for table, (keys, _), slots in zip(
+            self.tables.values(), key_counts, all_slots, strict=True
+        ):
             rows = table.rows()
             assert (slots != NONE).tolist() == [key in rows for key in keys.tolist()]
             pairs = zip(keys.tolist(), slots.tolist(), strict=True)

@@ -8,8 +8,8 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from recjax.config.loading import load_config
-from recjax.embeddings.dynamic.ledger import RECORD
 from recjax.embeddings.dynamic.saved_format import read_parts
+from recjax.embeddings.dynamic.vocabulary import RECORD
 from recjax.storage import Path
 from recjax.training.observers import Observer
 

@@ -7,16 +7,16 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-Letter = Sequence[np.ndarray]
+Message = Sequence[np.ndarray]
 """Vectors of `int32` words. Wider values travel as views."""
 
 _SPEC = PartitionSpec("hosts", None, "local")
 
 
-class Mail:
-    """One kind of message. All hosts must call `send`, and what it returns, in the same order.
+class HostAllToAll:
+    """An all-to-all of messages. All hosts must call `send`, and its result, in one order.
 
-    Each letter has a buffer of one size, whose header says what size the sender's longest letter
+    Each message has a buffer of one size, whose header says what size the sender's longest message
     needs. So every host learns when one did not fit, and all send again with more room.
     """
 
@@ -25,18 +25,18 @@ class Mail:
         self._mesh = Mesh(mesh.devices.reshape(self.num_hosts, -1), ("hosts", "local"))
         self._words_per_device = 1024
 
-    def send(self, letters: Sequence[Letter]) -> Callable[[], Sequence[Letter]]:
-        """Starts to send `letters[h]` to host `h`.
+    def send(self, messages: Sequence[Message]) -> Callable[[], Sequence[Message]]:
+        """Starts to send `messages[h]` to host `h`.
 
         Returns:
-            A function that waits for the letters to this host, and returns them by sender.
+            A function that waits for the messages to this host, and returns them by sender.
         """
         if self.num_hosts == 1:
-            return lambda: letters
+            return lambda: messages
         num_local = self._mesh.shape["local"]
         contents = [
-            np.concatenate([[len(letter), *map(len, letter)], *letter], dtype=np.int32)
-            for letter in letters
+            np.concatenate([[len(message), *map(len, message)], *message], dtype=np.int32)
+            for message in messages
         ]
         size, needed = self._words_per_device * num_local, 1 + max(map(len, contents))
         buffers = np.zeros((1, self.num_hosts, size), np.int32)
@@ -49,29 +49,29 @@ class Mail:
             # XLA orders the collectives of independent programs only if a process has several
             # CPU devices. Otherwise hosts may start them in different orders, and deadlock.
             jax.block_until_ready(jax.live_arrays("cpu"))
-            arriving = _deliver(self._mesh, leaving).block_until_ready()
+            arriving = _exchange(self._mesh, leaving).block_until_ready()
         else:
-            arriving = _deliver(self._mesh, leaving)
+            arriving = _exchange(self._mesh, leaving)
         arriving.copy_to_host_async()
 
-        def receive() -> Sequence[Letter]:
+        def receive() -> Sequence[Message]:
             parts = {shard.device: shard.data for shard in arriving.addressable_shards}
             received = np.concatenate([parts[d] for d in self._mesh.local_devices], axis=2)[0]
             if (most := int(received[:, 0].max())) <= size:
-                return [_opened(buffer[1:]) for buffer in received]
+                return [_unpack(buffer[1:]) for buffer in received]
             self._words_per_device = max(self._words_per_device, most * 3 // 2 // num_local + 1)
-            return self.send(letters)()
+            return self.send(messages)()
 
         return receive
 
 
-def _opened(words: np.ndarray) -> Letter:
+def _unpack(words: np.ndarray) -> Message:
     lengths = words[1 : 1 + words[0]]
     return np.split(words[1 + len(lengths) :], np.cumsum(lengths))[:-1]
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _deliver(mesh: Mesh, buffers: jax.Array) -> jax.Array:
+def _exchange(mesh: Mesh, buffers: jax.Array) -> jax.Array:
     exchange = functools.partial(
         jax.lax.all_to_all, axis_name="hosts", split_axis=1, concat_axis=1, tiled=True
     )

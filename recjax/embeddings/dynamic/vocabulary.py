@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from recjax.embeddings.dynamic.numbering import NONE, Numbers, extended
+from recjax.embeddings.dynamic.numbering import NONE, FreeList, extended
 from recjax.embeddings.key_map import ABSENT, KeyMap
 from recjax.embeddings.specs import TableSpec
 
@@ -13,8 +13,8 @@ _MOST = np.iinfo(np.int32).max
 _SPARE_SHARE = 1 / 32
 
 
-class Ledger:
-    """The keys of a table that this host owns, each with its sightings, last step and row number.
+class Vocabulary:
+    """The keys of a table that this host owns, each with its count, last step and row number.
 
     What it decides depends on steps and keys alone, never on the order in which they are stored.
 
@@ -23,14 +23,14 @@ class Ledger:
         num_rows: The keys that have a row.
     """
 
-    def __init__(self, table: TableSpec, row_numbers: Numbers, num_owners: int) -> None:
+    def __init__(self, table: TableSpec, row_numbers: FreeList, num_owners: int) -> None:
         self.table = table
         self.step = 0
         self.num_rows = 0
         self._row_numbers = row_numbers
         self._max_rows = table.max_rows and max(1, table.max_rows // num_owners)
         self._entries = KeyMap()
-        # By entry. A free entry has no row, no sightings, and a last step that never comes.
+        # By entry. A free entry has no row, a count of 0, and a last step that never comes.
         self._rows, self._counts, self._last_seen = np.zeros((3, 0), np.int32)
         self._oldest = np.zeros(0, np.intp)
         self._oldest_steps, self._oldest_until = self._last_seen, -1
@@ -43,7 +43,7 @@ class Ledger:
         return rows
 
     def visit(self, keys: np.ndarray, counts: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
-        """Counts sightings of distinct keys in this step, and admits those that have enough.
+        """Adds to the counts of distinct keys in this step, and admits those that have enough.
 
         Returns:
             Each key's row number or `NONE`, and whether that row is new.
