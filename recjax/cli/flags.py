@@ -1,10 +1,11 @@
 """The flags that several commands share, and parsing them."""
 
+import re
 from typing import TYPE_CHECKING
 
 from absl import flags
 
-from recjax.errors import InputError
+from recjax.errors import InputError, TransientError
 from recjax.user_cache import cache_folder
 
 if TYPE_CHECKING:
@@ -13,6 +14,12 @@ if TYPE_CHECKING:
 
 DATA_HELP = "A raw file, a folder, a glob, the output of preprocess, or 'synthetic'."
 _ONE_SETTING = "A setting of the config is given as --set KEY=VALUE, with a --set for each."
+# What JAX and its plugins say when a platform, its library or its hardware is not there at all.
+_ABSENT = re.compile(
+    r"known backends|Failed to open \S*libtpu|No \w+ device found|No visible GPU|PJRT.*version"
+    r"|CUDA_ERROR_NO_DEVICE|driver version is insufficient",
+    re.IGNORECASE,
+)
 
 
 def parse(values: flags.FlagValues, argv: list[str], usage: str | None) -> None:
@@ -98,6 +105,9 @@ def define_host_flags(values: flags.FlagValues) -> None:
     )
     flags.DEFINE_integer("num_processes", None, "The number of processes.", 1, flag_values=values)
     flags.DEFINE_integer("process_id", None, "This process's number.", 0, flag_values=values)
+    flags.DEFINE_float(
+        "join_timeout", 300, "Seconds to wait for the other hosts to join.", 1, 10**6, values
+    )
 
 
 def start_devices(values: flags.FlagValues, *, cache_programs: bool = True) -> None:
@@ -106,10 +116,15 @@ def start_devices(values: flags.FlagValues, *, cache_programs: bool = True) -> N
     Args:
         cache_programs: Keeps compiled programs for later commands, unless the user has set
             `JAX_COMPILATION_CACHE_DIR`.
+
+    Raises:
+        InputError: The platform is unknown, or this machine lacks it.
+        TransientError: The hosts did not join, or the devices are there and did not start.
     """
     import jax
 
     from recjax.sharding.hosts import join_hosts
+    from recjax.sharding.waiting import wait_for
 
     if cache_programs and jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("programs")))
@@ -123,11 +138,37 @@ def start_devices(values: flags.FlagValues, *, cache_programs: bool = True) -> N
     if platform:
         jax.config.update("jax_platforms", platform)
     if "coordinator" in values:
-        join_hosts(values.coordinator, values.num_processes, values.process_id)
-    try:
-        jax.devices()
-    except RuntimeError as error:
-        raise InputError(f"JAX cannot start its devices: {error}") from error
+        join_hosts(
+            values.coordinator,
+            values.num_processes,
+            values.process_id,
+            timeout_s=values.join_timeout,
+        )
+    if "coordinator" in values and jax.distributed.is_initialized():
+        advice = "They start together with those of every other host; read those hosts' output."
+        wait_for(_start_backend, values.join_timeout, "the devices to start", lambda: advice)
+    else:
+        _start_backend()
     if jax.process_count() > 1 and jax.default_backend() == "cpu":
         # CPU hosts hang in a collective when they take its program from the cache.
         jax.config.update("jax_enable_compilation_cache", False)
+
+
+def _start_backend() -> None:
+    import jax
+
+    try:
+        jax.devices()
+    except (RuntimeError, AssertionError) as error:
+        # JAX passes over `cuda` on a machine without a GPU, and then asserts that it has a backend.
+        is_absent = isinstance(error, AssertionError) or _ABSENT.search(str(error))
+        cause = str(error) or f"this machine has no {jax.config.jax_platforms} device"
+        if is_absent:
+            raise InputError(
+                f"JAX cannot start its devices: {cause}\nCheck --platform and JAX_PLATFORMS. A TPU "
+                "needs recjax's tpu extra, and an NVIDIA GPU its cuda extra."
+            ) from error
+        raise TransientError(
+            f"JAX cannot start its devices: {cause}\nThat may pass. If another process has them, "
+            "such as an earlier run or a notebook, end it or wait for it, and try again."
+        ) from error
