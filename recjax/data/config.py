@@ -1,11 +1,12 @@
 """The `[data]` table of a config. docs/data.md describes every key."""
 
+import codecs
 import collections
 import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Literal
+from typing import ClassVar, Literal
 
 from recjax.data.schema import DenseColumn, Encoding, Feature, Schema, SparseColumn, ValueType
 from recjax.errors import InputError, suggest
@@ -62,6 +63,7 @@ class Categorical:
         separator: What divides the ids of a bag that is written as text.
         weights: For each column, the column with its ids' weights.
         boundaries: Cuts a numeric column into buckets, as the feature `<column>_bucket`.
+        table: Features that name the same table, or a feature of that name, share its ids.
     """
 
     columns: tuple[str, ...] = ()
@@ -76,6 +78,7 @@ class Categorical:
     separator: str | None = None
     weights: tuple[str, ...] = ()
     boundaries: tuple[float, ...] = ()
+    table: str | None = None
 
     def __post_init__(self) -> None:
         if self.separator == "":
@@ -123,6 +126,8 @@ class Synthetic:
         eval_rows: Rows to evaluate on; 0 for none.
     """
 
+    LAST_FIELD_OF_VERSION_1: ClassVar[str] = "eval_rows"
+
     distribution: Literal["zipf", "uniform"] = "zipf"
     planted: bool = False
     labels: Literal["clicks", "even", "uniform"] = "clicks"
@@ -166,6 +171,7 @@ class DataConfig:
         eval_data: Separate evaluation files, relative to the folder that holds the data.
         shuffle: Whether preprocessing shuffles the training rows.
         synthetic: What `--data=synthetic` generates.
+        encoding: The character set of text files.
     """
 
     preset: Literal["criteo"] | None = None
@@ -189,6 +195,7 @@ class DataConfig:
     eval_data: str | None = None
     shuffle: bool = True
     synthetic: Synthetic = Synthetic()
+    encoding: str = "utf-8"
 
     def __post_init__(self) -> None:
         if not 0 <= (self.eval_fraction or 0) < 1:
@@ -209,6 +216,13 @@ class DataConfig:
             raise InputError(f"data.delimiter is {self.delimiter!r}; give one ASCII character.")
         if self.skip_lines < 0:
             raise InputError(f"data.skip_lines is {self.skip_lines}; it must not be negative.")
+        try:
+            "".encode(self.encoding)
+        except (LookupError, ValueError):
+            raise InputError(
+                f"data.encoding is {self.encoding!r}; give a character set such as utf-8, "
+                "latin-1, cp1252 or utf-16."
+            ) from None
         _check_names(self.schema())
 
     @property
@@ -259,13 +273,14 @@ class DataConfig:
                 for g in dense
                 for name in self._names(g, "I", 13)
             ),
-            sparse=(*self._categorical_columns(), *self._cross_columns()),
+            sparse=_shared((*self._categorical_columns(), *self._cross_columns())),
             columns=columns,
             delimiter=self.delimiter,
             quoted=self.quoted,
             skip_lines=self.skip_lines,
             missing=self.missing,
             decimal_mark=self.decimal_mark,
+            encoding=codecs.lookup(self.encoding).name,
         )
         return schema.with_raw_keys() if raw_keys else schema
 
@@ -325,6 +340,7 @@ class DataConfig:
                     bag_size=bag_size,
                     separator=group.separator,
                     weights=weights,
+                    table=group.table,
                 )
 
     def _cross_columns(self) -> Iterator[SparseColumn]:
@@ -348,6 +364,32 @@ def _each(value: object, names: tuple[str, ...], key: str) -> tuple:
     if len(value) != len(names):
         raise InputError(f"data.categorical has {len(value)} of {key} for {len(names)} columns.")
     return tuple(value)
+
+
+def _shared(columns: tuple[SparseColumn, ...]) -> tuple[SparseColumn, ...]:
+    """Checks the features of each shared table, and adds a feature that has the table's name."""
+    tables = {column.table for column in columns}
+    columns = tuple(
+        dataclasses.replace(c, table=c.name) if c.name in tables and not c.table else c
+        for c in columns
+    )
+    firsts: dict[str, SparseColumn] = {}
+    for column in columns:
+        first = firsts.setdefault(column.table_name, column)
+        for key in [
+            "encoding",
+            "type",
+            "vocabulary_size",
+            "frequency_threshold",
+            "max_vocabulary_size",
+        ]:
+            if getattr(first, key) != getattr(column, key):
+                raise InputError(
+                    f"Features {first.name!r} and {column.name!r} share table {column.table!r}, "
+                    f"but have {key} {getattr(first, key)!r} and {getattr(column, key)!r}. Give "
+                    "them the same."
+                )
+    return columns
 
 
 def _check_names(schema: Schema) -> None:

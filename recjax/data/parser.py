@@ -78,8 +78,9 @@ class Parser:
         for column in schema.sparse:
             if column.column and not column.boundaries and not column.feature(None).has_bags:
                 self._single.setdefault(column.type, []).append(column)
+        self._keys = functools.partial(values.keys, rules=schema.key_rules)
         self._positive, self._negative = (
-            values.keys(pa.array(labels, values.TEXT), "text", ()).values
+            self._keys(pa.array(labels, values.TEXT), "text", ()).values
             for labels in (schema.positive_labels, schema.negative_labels)
         )
 
@@ -156,7 +157,7 @@ class Parser:
     def _label(self, block: Block, faults: _Faults, required: bool) -> None:
         names = [self.schema.label]
         if self.schema.positive_labels:
-            [(_, _, keys)] = self._groups(names, faults, lambda a: values.keys(a, "text", ()))
+            [(_, _, keys)] = self._groups(names, faults, lambda a: self._keys(a, "text", ()))
             positive, negative = (np.isin(keys.values, k) for k in (self._positive, self._negative))
             valid = (positive | negative) & ~(keys.missing | keys.bad)
             cause = "is not a label in data.positive_labels or data.negative_labels"
@@ -187,7 +188,7 @@ class Parser:
         kind, missing = _kind(columns[0], faults.chunk), self.schema.missing
         lines = np.array([self._slots[column.name].values.start for column in columns])
         fills = np.array([hashing.MISSING_KEY if c.fill is None else c.fill for c in columns])
-        parse = functools.partial(values.keys, kind=kind, missing=missing)
+        parse = functools.partial(self._keys, kind=kind, missing=missing)
         for at, names, parsed in self._groups((c.column for c in columns), faults, parse):
             faults.add(names, parsed.bad, _NOT_A_KEY[kind])
             block.keys[lines[at]] = _filled(parsed, fills[at, None])
@@ -227,7 +228,7 @@ class Parser:
 
         items, lengths = self._items(column.column, column, faults.chunk)
         rows = np.arange(block.num_rows).repeat(lengths)
-        keys = values.keys(items, _kind(column, faults.chunk), self.schema.missing)
+        keys = self._keys(items, _kind(column, faults.chunk), self.schema.missing)
         faults.add([column.column], count(rows[keys.bad]) > 0, _NOT_A_KEY[column.type])
         kept = np.flatnonzero(~keys.missing | (column.fill is not None))
         sizes = count(rows[kept])

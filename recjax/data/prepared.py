@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from recjax.data.loader import Dataset
 from recjax.data.parser import Parser
 from recjax.data.preprocessing import pipeline
 from recjax.data.preprocessing.workers import Workers
-from recjax.data.schema import Feature
+from recjax.data.schema import KEY_RULES, Feature, LabelColumn
 from recjax.data.sources import discovery
 from recjax.data.sources.chunk import Request
 from recjax.data.transform import Transform
@@ -36,6 +36,7 @@ class PreparedData:
         transform: What encoded them; `None` for synthetic data.
         fingerprint: Of the rows and their order, so the same on every host.
         true_probabilities: `float32[eval rows]`, for synthetic data with a planted signal.
+        test: The test rows, if there are any.
     """
 
     train: Dataset
@@ -43,6 +44,12 @@ class PreparedData:
     transform: Transform | None
     fingerprint: str
     true_probabilities: np.ndarray | None = None
+    test: Dataset | None = None
+
+    @property
+    def labels(self) -> tuple[LabelColumn, ...]:
+        """What is predicted. The first is `Batch.labels`."""
+        return self.transform.schema.labels if self.transform else (LabelColumn("label", "label"),)
 
     @property
     def features(self) -> tuple[Feature, ...]:
@@ -65,7 +72,9 @@ def prepare(
     *,
     seed: int,
     raw_keys: bool = False,
+    key_rules: int | None = None,
     show_progress: bool = False,
+    on_progress: Callable[[], object] | None = None,
 ) -> PreparedData:
     """Returns the source's rows, preprocessing them unless that has been done.
 
@@ -77,7 +86,9 @@ def prepare(
             sizes and times, the config and the seed stay the same.
         seed: Of the shuffle, a random split, and synthetic data.
         raw_keys: Keeps every feature's int64 keys, for hash tables, and fits no vocabulary.
+        key_rules: Those of the transform that a run already has, so that it gets its ids again.
         show_progress: Shows progress bars on standard error.
+        on_progress: Called after each chunk or task, perhaps from another thread.
     """
     if isinstance(source, str) and source == SYNTHETIC:
         return _generate(config, seed, raw_keys)
@@ -86,12 +97,18 @@ def prepare(
         folder = Path(source)
         _check_settings(folder, settings)
         return _open(folder)
-    sources = pipeline.find_sources(config, source, Request(config.schema()))
+    schema = dataclasses.replace(config.schema(), key_rules=key_rules or KEY_RULES)
+    sources = pipeline.find_sources(config, source, Request(schema))
     identity = [[found.identity for found in sources], settings, config.skip_bad_rows, seed]
     folder = Path(cache_dir) / manifest.digest([1, identity])
+    if key_rules and discovery.is_preprocessed(folder):
+        found = Transform.load(folder / "transform", verify=False).schema.key_rules
+        if found != key_rules:
+            folder = Path(f"{folder}-{key_rules}")
     if not discovery.is_preprocessed(folder):
-        workers = Workers(DEFAULT_MEMORY, None, show_progress)
-        pipeline.fit_and_write(config, source, folder, workers, seed=seed, raw_keys=raw_keys)
+        workers = Workers(DEFAULT_MEMORY, None, show_progress, on_progress)
+        options = {"seed": seed, "raw_keys": raw_keys, "key_rules": schema.key_rules}
+        pipeline.fit_and_write(config, source, folder, workers, **options)
     return _open(folder)
 
 
@@ -186,15 +203,22 @@ def _generate(config: DataConfig, seed: int, raw_keys: bool) -> PreparedData:
     generator = synthetic.Generator(config, seed=seed, raw_keys=raw_keys)
     settings = config.synthetic
     sizes = [column.vocabulary_size for column in config.schema().sparse]
-    described: list[Any] = [settings, *generator.layout.features]
+    described = [_values(each) for each in (settings, *generator.layout.features)]
     known = settings.planted and settings.eval_rows
     return PreparedData(
         generator.dataset(synthetic.TRAIN),
         generator.dataset(synthetic.EVAL) if settings.eval_rows else None,
         None,
-        manifest.digest([list(map(dataclasses.astuple, described)), sizes, config.num_dense, seed]),
+        manifest.digest([described, sizes, config.num_dense, seed]),
         true_probabilities=generator.true_probabilities() if known else None,
     )
+
+
+def _values(settings: Any) -> list:
+    """Lists the values of version 1's fields, and then the later ones that are set, by name."""
+    stated = manifest.stated(settings)
+    count = 1 + list(stated).index(settings.LAST_FIELD_OF_VERSION_1)
+    return [*list(stated.values())[:count], *list(stated.items())[count:]]
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
@@ -203,8 +227,9 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
 
 def _check_settings(folder: Path, settings: dict[str, Any]) -> None:
     stored = _read_manifest(folder)["settings"]
-    for key, value in json.loads(json.dumps(settings)).items():
-        if stored.get(key) != value:
+    settings = json.loads(json.dumps(settings))
+    for key in settings | stored:
+        if stored.get(key) != (value := settings.get(key)):
             raise InputError(
                 f"{folder} was preprocessed with {stored.get(key)!r} for {key}, but this run has "
                 f"{value!r}. Use the config that made it, or preprocess again."

@@ -1,16 +1,25 @@
-"""What each column of the data means, with presets and groups spelt out."""
+"""What each column of the data means, with presets and groups spelt out.
+
+These classes are stored and fingerprinted, so a new field goes last and has a default.
+"""
 
 import dataclasses
 import functools
-from typing import Literal, Self
+import math
+from typing import ClassVar, Literal, Self
 
 from recjax.errors import InputError
 
 ValueType = Literal["text", "integer", "hex"]
 Encoding = Literal["vocabulary", "hash", "modulo", "identity", "raw"]
+LabelKind = Literal["binary", "soft", "numeric"]
+TimePart = Literal["hour", "weekday"]
+TimeUnit = Literal["s", "ms", "us", "ns"]
 
 MAX_BAG_SIZE = 4096
 MAX_VOCABULARY_SIZE = 2**31 - 1
+KEY_RULES = 2
+"""The version of the rules for keys and numbers that a new transform gets."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,12 +31,16 @@ class Feature:
         vocabulary_size: Ids are below this. `None` means raw int64 keys.
         bag_size: The most ids that a sample has.
         weighted: Whether each id has a weight.
+        table: Features that name the same table give a value the same id, and have one size.
     """
+
+    LAST_FIELD_OF_VERSION_1: ClassVar[str] = "weighted"
 
     name: str
     vocabulary_size: int | None
     bag_size: int = 1
     weighted: bool = False
+    table: str | None = None
 
     @property
     def has_bags(self) -> bool:
@@ -35,15 +48,61 @@ class Feature:
 
 
 @dataclasses.dataclass(frozen=True)
-class DenseColumn:
-    """One column of `Batch.dense`; `Dense` describes the fields."""
+class LabelColumn:
+    """One thing to predict; `Label` describes the other fields.
+
+    Attributes:
+        logit_offset: What to add to a model's logit to undo the down-sampling of negatives.
+    """
 
     name: str
-    fill: float
+    column: str
+    kind: LabelKind = "binary"
+    at_least: float | None = None
+    positive: tuple[str, ...] = ()
+    negative: tuple[str, ...] = ()
+    optional: bool = False
+    logit_offset: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class DenseColumn:
+    """One column of `Batch.dense`; `Dense` describes the other fields.
+
+    Attributes:
+        vector: The column that holds this number at `index`, among `size`; otherwise the number is
+            all of the column `name`.
+    """
+
+    LAST_FIELD_OF_VERSION_1: ClassVar[str] = "standardize"
+
+    name: str
+    fill: float | Literal["mean"]
     clip_min: float | None
     clip_max: float | None
     log: bool
     standardize: bool
+    vector: str | None = None
+    index: int = 0
+    size: int = 1
+    separator: str | None = None
+
+    @property
+    def column(self) -> str:
+        return self.vector or self.name
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.standardize or self.fill == "mean"
+
+    def elements(self, size: int) -> tuple[Self, ...]:
+        """Returns the numbers of this column if it holds vectors of `size`."""
+        return tuple(
+            dataclasses.replace(
+                self, name=f"{self.name}[{i}]", vector=self.name, index=i, size=size
+            )
+            for i in range(size)
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +111,8 @@ class SparseColumn:
 
     `Categorical` describes the other fields.
     """
+
+    LAST_FIELD_OF_VERSION_1: ClassVar[str] = "boundaries"
 
     name: str
     encoding: Encoding
@@ -66,6 +127,10 @@ class SparseColumn:
     separator: str | None = None
     weights: str | None = None
     boundaries: tuple[float, ...] = ()
+    table: str | None = None
+    keep: Literal["first", "last"] | None = None
+    unseen_rate: float = 0.0
+    time_part: TimePart | None = None
 
     def __post_init__(self) -> None:
         for key, lowest, highest in [
@@ -74,6 +139,7 @@ class SparseColumn:
             ("frequency_threshold", 1, 2**63 - 1),
             ("bag_size", 1, MAX_BAG_SIZE),
             ("fill", -(2**63), 2**63 - 1),
+            ("unseen_rate", 0, 0.5),
         ]:
             value = getattr(self, key)
             if value is not None and not lowest <= value <= highest:
@@ -86,13 +152,49 @@ class SparseColumn:
                 f"Feature {self.name!r} has encoding {self.encoding!r}: give its vocabulary_size."
             )
 
+    @property
+    def table_name(self) -> str:
+        return self.table or self.name
+
     def feature(self, vocabulary_size: int | None) -> Feature:
-        return Feature(self.name, vocabulary_size, self.bag_size, self.weights is not None)
+        weighted = self.weights is not None
+        return Feature(self.name, vocabulary_size, self.bag_size, weighted, self.table)
+
+
+@dataclasses.dataclass(frozen=True)
+class SideTable:
+    """A table with one row for each user, item or the like, which is joined to the log.
+
+    Attributes:
+        data: Its file, folder or glob, relative to the folder that holds the log.
+        key: Its column that identifies a row.
+        columns: Those of its columns that dense and categorical groups use.
+        on: The log's column that holds the key, if that has another name.
+        header: All its columns in order, for a text file without a header.
+    """
+
+    data: str
+    key: str
+    columns: tuple[str, ...]
+    on: str | None = None
+    header: tuple[str, ...] = ()
+
+    @property
+    def log_column(self) -> str:
+        return self.on or self.key
 
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    """Everything that decides how a raw row is read; `DataConfig` describes the fields."""
+    """Everything that decides how a raw row is read; `DataConfig` describes most fields.
+
+    Attributes:
+        label: The column of the first label.
+        key_rules: How values become keys and numbers. 1 is as in the first release.
+        label_columns: What `data.labels` says. Read `labels`, which is never empty.
+    """
+
+    LAST_FIELD_OF_VERSION_1: ClassVar[str] = "decimal_mark"
 
     label: str
     positive_labels: tuple[str, ...]
@@ -105,16 +207,66 @@ class Schema:
     skip_lines: int
     missing: tuple[str, ...]
     decimal_mark: Literal[".", ","] | None = None
+    encoding: str = "utf-8"
+    key_rules: int = KEY_RULES
+    label_columns: tuple[LabelColumn, ...] = ()
+    weight: str | None = None
+    group: str | None = None
+    keep_negatives: float = 1.0
+    time: str | None = None
+    time_unit: TimeUnit = "s"
+    time_format: str | None = None
+    side_tables: tuple[SideTable, ...] = ()
 
     @functools.cached_property
-    def inputs(self) -> tuple[str, ...]:
-        """The columns that a raw row must have, apart from the label."""
-        names = [column.name for column in self.dense]
+    def labels(self) -> tuple[LabelColumn, ...]:
+        """What is predicted. The first is `Batch.labels`."""
+        spelt = self.positive_labels, self.negative_labels
+        plain = LabelColumn(self.label, self.label, "binary", None, *spelt)
+        first, *others = self.label_columns or (plain,)
+        return dataclasses.replace(first, logit_offset=math.log(self.keep_negatives)), *others
+
+    @functools.cached_property
+    def feature_columns(self) -> tuple[str, ...]:
+        """The columns that dense values and features are made of, those of side tables too."""
+        names = [column.column for column in self.dense]
         for column in self.sparse:
             names += filter(None, [column.column, column.weights])
         return tuple(dict.fromkeys(names))
 
+    @functools.cached_property
+    def inputs(self) -> tuple[str, ...]:
+        """The columns that every raw row must have, also one that is only scored."""
+        joined = {name for table in self.side_tables for name in table.columns}
+        names = [name for name in self.feature_columns if name not in joined]
+        return tuple(dict.fromkeys(names + [table.log_column for table in self.side_tables]))
+
+    @functools.cached_property
+    def training_columns(self) -> tuple[str, ...]:
+        """The further columns of a row to train or evaluate on. The first is `label`."""
+        names = [*(label.column for label in self.labels), self.weight, self.group, self.time]
+        return tuple(dict.fromkeys(n for n in names if n and n not in self.inputs))
+
+    @functools.cached_property
+    def numeric_columns(self) -> frozenset[str]:
+        """The columns that are only ever read as one number a row, so a reader may parse them."""
+        numbers = {column.name for column in self.dense if not column.vector}
+        numbers |= {label.column for label in self.labels} | {self.weight or self.label}
+        others = {label.column for label in self.labels if label.positive}
+        others |= {name for column in self.sparse for name in (column.column, column.weights or "")}
+        others |= {table.log_column for table in self.side_tables}
+        return frozenset(numbers - others - {self.group, self.time})
+
+    @functools.cached_property
+    def vocabularies(self) -> dict[str, SparseColumn]:
+        """The first feature of each vocabulary, by its table's name, in their stored order."""
+        firsts: dict[str, SparseColumn] = {}
+        for column in self.sparse:
+            if column.encoding == "vocabulary":
+                firsts.setdefault(column.table_name, column)
+        return firsts
+
     def with_raw_keys(self) -> Self:
         """Returns the schema in which every feature keeps its keys."""
-        sparse = tuple(dataclasses.replace(column, encoding="raw") for column in self.sparse)
-        return dataclasses.replace(self, sparse=sparse)
+        sparse = (dataclasses.replace(c, encoding="raw", unseen_rate=0.0) for c in self.sparse)
+        return dataclasses.replace(self, sparse=tuple(sparse))

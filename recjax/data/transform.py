@@ -21,8 +21,14 @@ from recjax.data.vocabulary import Vocabularies
 from recjax.errors import InputError, suggest
 from recjax.storage import Path, manifest
 
-_FILE, _FORMAT = "transform.json", manifest.Format("a recjax transform")
 _GROUP_VALUES = 2**15
+
+
+def _with_first_rules(content: dict[str, Any]) -> dict[str, Any]:
+    return content | {"schema": content["schema"] | {"key_rules": 1}}
+
+
+_FILE, _FORMAT = "transform.json", manifest.Format("a recjax transform", [_with_first_rules])
 
 
 class Transform:
@@ -34,7 +40,8 @@ class Transform:
         schema: The columns, with every vocabulary's fitted size.
         features: Those of the batches that it makes.
         num_dense: The width of their dense values.
-        fingerprint: Equal for transforms with the same settings and fitted values.
+        fingerprint: Equal for transforms with the same settings and fitted values. It leaves out
+            `key_rules`, under all of which an id means the same key.
     """
 
     def __init__(
@@ -49,13 +56,17 @@ class Transform:
         self.num_dense = len(schema.dense)
         self.layout = Layout(self.features, self.num_dense)
         self._content = {
-            "schema": dataclasses.asdict(schema),
+            "schema": manifest.stated(schema),
             "moments": dict(moments),
             "vocabularies": checksum,
         }
-        self.fingerprint = manifest.digest(self._content)
+        self._version = _FORMAT.version
         self._vocabularies = vocabularies
-        self._tables = [c.name for c in schema.sparse if c.encoding == "vocabulary"]
+        self._tables = {
+            column.name: list(schema.vocabularies).index(column.table_name)
+            for column in schema.sparse
+            if column.encoding == "vocabulary"
+        }
         self._parser = Parser(schema)
         self._request = Request(schema, labelled=False)
         pairs = np.array([moments.get(column.name, (0, 1)) for column in schema.dense], float)
@@ -65,26 +76,30 @@ class Transform:
         for column, raw, slot in zip(
             schema.sparse, self._parser.layout.slots, self.layout.slots, strict=True
         ):
-            fitted = column.encoding == "vocabulary"
-            number = self._tables.index(column.name) if fitted else column.vocabulary_size or 0
+            number = self._tables.get(column.name, column.vocabulary_size or 0)
             lines.setdefault(column.encoding, []).extend(
                 (raw.values.start + i, slot.values.start + i, number)
                 for i in range(column.bag_size)
             )
         self._lines = {encoding: np.array(found).T for encoding, found in lines.items()}
 
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        schema = {k: v for k, v in self._content["schema"].items() if k != "key_rules"}
+        return manifest.digest(self._content | {"schema": schema})
+
     @classmethod
     def load(cls, folder: str | os.PathLike, *, verify: bool = True) -> Self:
         """Reads a saved transform. `verify` reads the vocabularies once, to check their bytes."""
         path = Path(folder)
-        content = _FORMAT.read(path / _FILE).content
+        content, version, stored = _FORMAT.read(path / _FILE)
         schema = _schema_adapter().validate_python(content["schema"])
         vocabularies = open_vocabularies(path, schema)
         if verify and vocabularies.checksum() != content["vocabularies"]:
             raise InputError(f"The vocabularies in {path} are damaged. Copy the folder again.")
         transform = cls(schema, content["moments"], vocabularies, content["vocabularies"])
-        # Checkpoints and exports name it by this fingerprint, which must outlast new schema fields.
-        transform._content, transform.fingerprint = content, manifest.digest(content)
+        # Checkpoints and exports name it by the fingerprint of what was stored.
+        transform._content, transform._version = stored, version
         return transform
 
     @classmethod
@@ -124,7 +139,7 @@ class Transform:
 
     def write_manifest(self, folder: Path) -> None:
         """Completes a folder that already holds the vocabularies."""
-        _FORMAT.write(folder / _FILE, self._content)
+        _FORMAT.write(folder / _FILE, self._content, version=self._version)
 
     def encode(self, rows: Any) -> Batch:
         """Encodes rows that are in memory, in order. Labels are 0 where there is no valid one.
@@ -150,7 +165,7 @@ class Transform:
         """Returns the `int64` keys of a vocabulary's ids 1, 2 and so on."""
         if feature not in self._tables:
             raise InputError(f"{feature!r} has no vocabulary. {suggest(feature, self._tables)}")
-        return self._vocabularies.keys(self._tables.index(feature))
+        return self._vocabularies.keys(self._tables[feature])
 
     def apply(self, parsed: Block) -> Block:
         """Finishes a block from `Parser`."""
@@ -180,8 +195,7 @@ class Transform:
 
 
 def open_vocabularies(folder: Path, schema: Schema) -> Vocabularies:
-    sizes = [c.vocabulary_size or 1 for c in schema.sparse if c.encoding == "vocabulary"]
-    return Vocabularies(folder, sizes)
+    return Vocabularies(folder, [c.vocabulary_size or 1 for c in schema.vocabularies.values()])
 
 
 @functools.cache

@@ -278,3 +278,23 @@ def test_evaluation_files(tmp_path):
     assert_same(whole(encode_dataset(data.transform, raw / "test", tmp_path / "cache")), batch)
     skipping = encode_dataset(data.transform, raw, tmp_path / "cache", skip_bad_rows=True)
     assert (skipping.num_rows, skipping.num_skipped) == (4, 1)
+
+
+@pytest.mark.parametrize("encoding", ["vocabulary", "identity"])
+def test_features_of_one_table_share_its_ids(encoding, tmp_path):
+    threshold = 2 if encoding == "vocabulary" else None
+    alike = {"encoding": encoding, "frequency_threshold": threshold}
+    groups = (
+        Categorical(("history",), bag_size=2, table="item", **alike),
+        Categorical(("user", "item"), **alike),
+    )
+    rows = {"label": [0, 1, 0], "user": [1, 1, 1], "item": [5, 6, 7], "history": [[6, 9], [5], [9]]}
+    data = prepare(DataConfig(categorical=groups), rows, tmp_path, seed=0)
+    size = 4 if threshold else 10
+    assert [(f.table, f.vocabulary_size) for f in data.features] == [
+        ("item", size),
+        (None, 2),
+        ("item", size),
+    ]
+    ids = data.transform.encode({"user": [1] * 3, "item": [5, 6, 9], "history": [5, 6, 9]}).ids
+    assert ids["item"].all() and ids["item"].tolist() == ids["history"].ids[:, 0].tolist()

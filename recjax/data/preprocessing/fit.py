@@ -43,9 +43,9 @@ def fit(
     counted = {column: slot for column, slot in slots.items() if column.encoding == "vocabulary"}
     parts = _count_all(counted, training, split, workers, scratch)
     sizes: dict[SparseColumn, int | None] = {}
-    for column, slot in slots.items():
+    for column in slots:
         if column in counted:
-            size = 1 + sum(sum(histogram.values()) for _, histogram in parts[column])
+            size = 1 + sum(sum(histogram.values()) for _, histogram in parts[column.table_name])
             sizes[column] = size = min(size, column.max_vocabulary_size or size)
             if size > MAX_VOCABULARY_SIZE:
                 raise InputError(
@@ -53,11 +53,12 @@ def fit(
                     "Set data.frequency_threshold or data.max_vocabulary_size."
                 )
         elif column.encoding == "identity" and column.vocabulary_size is None:
-            sizes[column] = 1 + max(int(spill.largest[slot.values].max()) for spill in spills)
+            lines = [slot.values for c, slot in slots.items() if c.table_name == column.table_name]
+            sizes[column] = 1 + max(int(s.largest[at].max()) for s in spills for at in lines)
         else:
             sizes[column] = None if column.encoding == "raw" else column.vocabulary_size
     folder.mkdir()
-    kept = {column: sizes[column] or 1 for column in counted}
+    kept = {table: sizes[column] or 1 for table, column in schema.vocabularies.items()}
     vocabulary.write(folder, ((n, _most_frequent(parts[c], n - 1)) for c, n in kept.items()))
     sparse = tuple(dataclasses.replace(c, vocabulary_size=size) for c, size in sizes.items())
     schema = dataclasses.replace(schema, sparse=sparse)
@@ -73,30 +74,32 @@ def _count_all(
     split: Split,
     workers: Workers,
     scratch: str,
-) -> dict[SparseColumn, list[_Part]]:
+) -> dict[str, list[_Part]]:
+    """Returns the frequent hashes of each table."""
+    thresholds = {column.table_name: column.frequency_threshold for column in slots}
     max_keys = workers.task_bytes // 16
     owners = []
     tasks: list[tuple] = []
     for column, slot in slots.items():
         for run in runs(spills, max_keys // column.bag_size):
-            owners.append(column)
+            owners.append(column.table_name)
             tasks.append((run, slot, split, f"{scratch}/counts-{len(tasks)}"))
-    files: dict[SparseColumn, list[tuple[str, int]]] = collections.defaultdict(list)
+    files: dict[str, list[tuple[str, int]]] = collections.defaultdict(list)
     sizes = workers.map("Counting", _count, tasks)
-    for column, task, size in zip(owners, tasks, sizes, strict=True):
-        files[column] += [(task[-1], size)] if size else []
+    for table, task, size in zip(owners, tasks, sizes, strict=True):
+        files[table] += [(task[-1], size)] if size else []
     owners = []
     merges: list[tuple] = []
-    for column in slots:
-        num_ranges = -(-2 * sum(size for _, size in files[column]) // max_keys)
+    for table, threshold in thresholds.items():
+        num_ranges = -(-2 * sum(size for _, size in files[table]) // max_keys)
         for i in range(num_ranges):
             bounds = (i * 2**64 // num_ranges, (i + 1) * 2**64 // num_ranges - 1)
-            owners.append(column)
+            owners.append(table)
             path = f"{scratch}/merged-{len(merges)}"
-            merges.append((files[column], bounds, column.frequency_threshold, path))
-    parts: dict[SparseColumn, list[_Part]] = {column: [] for column in slots}
-    for column, part in zip(owners, workers.map("Merging", _merge, merges), strict=True):
-        parts[column].append(part)
+            merges.append((files[table], bounds, threshold, path))
+    parts: dict[str, list[_Part]] = {table: [] for table in thresholds}
+    for table, part in zip(owners, workers.map("Merging", _merge, merges), strict=True):
+        parts[table].append(part)
     for task in tasks:
         os.remove(task[-1])
     return parts

@@ -17,7 +17,7 @@ from recjax.data.config import DataConfig
 from recjax.data.preprocessing import fit, shuffle, spill
 from recjax.data.preprocessing.split import Split
 from recjax.data.preprocessing.workers import Workers
-from recjax.data.schema import Schema
+from recjax.data.schema import KEY_RULES, Schema
 from recjax.data.sources import discovery
 from recjax.data.sources.chunk import Piece, Request
 from recjax.data.transform import Transform
@@ -29,7 +29,7 @@ FILE, FORMAT = discovery.PREPROCESSED_FILE, manifest.Format("preprocessed data")
 
 def settings(config: DataConfig, *, raw_keys: bool) -> dict[str, Any]:
     """Returns, flat, all that a config says about preprocessing's result."""
-    schema = dataclasses.asdict(config.schema(raw_keys=raw_keys))
+    schema = manifest.stated(config.schema(raw_keys=raw_keys))
     result = {"features": [c["name"] for c in schema["sparse"]]}
     result["dense"] = [c["name"] for c in schema["dense"]]
     for kind, columns in (("dense", schema.pop("dense")), ("feature", schema.pop("sparse"))):
@@ -63,9 +63,11 @@ def fit_and_write(
     *,
     seed: int,
     raw_keys: bool,
+    key_rules: int = KEY_RULES,
 ) -> None:
     """Fits a transform on the source's training rows, and writes it and the encoded rows."""
-    request = _request(config.schema(raw_keys=raw_keys), config.skip_bad_rows, workers)
+    schema = dataclasses.replace(config.schema(raw_keys=raw_keys), key_rules=key_rules)
+    request = _request(schema, config.skip_bad_rows, workers)
     sources = [(found.name, found.pieces()) for found in find_sources(config, source, request)]
     request = dataclasses.replace(request, schema=_adapt(request, sources[0][1]))
     with _staged(output) as (folder, scratch), workers:

@@ -36,7 +36,14 @@ class Workers:
         task_bytes: How much data a task may hold. It works on a few copies of that.
     """
 
-    def __init__(self, memory: int | str, scheduler: str | None, show_progress: bool):
+    def __init__(
+        self,
+        memory: int | str,
+        scheduler: str | None,
+        show_progress: bool,
+        on_progress: Callable[[], object] | None = None,
+    ):
+        self.on_progress = on_progress or (lambda: None)
         self.memory, self._scheduler = parse_memory(memory), scheduler
         self._progress = rich.progress.Progress(
             *rich.progress.Progress.get_default_columns(),
@@ -71,6 +78,7 @@ class Workers:
             for future in futures:
                 future.result()
                 self._progress.advance(bar)
+                self.on_progress()
             return [future.result() for future in futures]
         finally:
             for future in futures:
