@@ -22,11 +22,11 @@ from concurrent.futures import ProcessPoolExecutor
 import jax
 import numpy as np
 
-from recjax.checkpoints.saving import Saver
 from recjax.config.loading import load_config
 from recjax.config.run import RunConfig
 from recjax.data import Loader, prepare
 from recjax.training.resume.description import Progress
+from recjax.training.resume.saver import Saver
 from recjax.training.resume.trained_run import load_run
 from recjax.training.run_pipeline import RunPipeline
 from recjax.training.state import Blueprint

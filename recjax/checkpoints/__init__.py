@@ -1,1 +1,1 @@
-"""Checkpoints that any mesh can restore. `docs/checkpoints.md` describes their files."""
+"""Saves tables and NNX objects, and restores them on any mesh. See `docs/checkpoints.md`."""

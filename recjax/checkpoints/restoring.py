@@ -1,144 +1,168 @@
-"""Restores a checkpoint on whatever devices there are."""
+"""Opens a checkpoint, and restores it on whatever devices there are."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from flax import nnx
 
-from recjax.checkpoints import dense, folder, table_files
+from recjax.checkpoints import folder, manifest, orbax_files, table_files
+from recjax.checkpoints.dense import Dense, concrete, place
+from recjax.checkpoints.manifest import Manifest, TableForm
 from recjax.checkpoints.row_writer import RowWriter
+from recjax.embeddings.collection import EmbeddingCollection
 from recjax.embeddings.dynamic import saving as dynamic
-from recjax.embeddings.specs import TableSpec, tables_of
-from recjax.errors import InputError
-from recjax.sharding.estimate import check_fit
+from recjax.embeddings.dynamic.saved_format import Part, read_parts
+from recjax.embeddings.row_optimizer import RowOptimizer
+from recjax.embeddings.specs import tables_of
+from recjax.errors import InputError, TransientError
 from recjax.storage import Path
-from recjax.training.resume.description import Description, TableForm
-from recjax.training.state import Blueprint, TrainState
+
+Result = TypeVar("Result")
+
+_NUM_TRIES = 5
 
 
-def describe(checkpoint: Path) -> Description:
-    with explained_damage(checkpoint):
-        return Description.read(checkpoint)
+class PrunedError(InputError):
+    """A checkpoint was removed while it was being read."""
 
 
-def restore(checkpoint: Path, blueprint: Blueprint, **placement: Any) -> TrainState:
-    """Returns the saved state as `blueprint` places it. Call it on every host.
+class Mismatch(NamedTuple):
+    """One way in which a model differs from the saved one.
 
-    Args:
-        placement: For `Blueprint.create_state`: `devices`, `plan`, `kernel` or `packed`.
+    Attributes:
+        what: "table", "optimizer of table" or "array".
+    """
+
+    what: str
+    name: str
+    saved: str
+    here: str
+
+    def describe(self, checkpoint: Path) -> str:
+        return (
+            f"The {self.what} {self.name!r} is {self.saved} in {checkpoint}, but {self.here} here."
+        )
+
+
+class Checkpoint:
+    """A checkpoint's folder, opened for reading. Each part is checked as it is read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self.reading():
+            self.manifest = Manifest.read(path)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Tells a checkpoint that was pruned from a damaged one, and names the cure for each.
+
+        An outage or a refused permission is neither, and its error passes unchanged.
+        """
+        try:
+            yield
+        except PrunedError:
+            raise
+        except (InputError, FileNotFoundError) as error:
+            if str(self.path) not in str(error) or "format version" in str(error):
+                raise
+            if not folder.is_committed(self.path):
+                raise PrunedError(
+                    f"{self.path} was pruned while it was being read, as a run does with its older "
+                    "checkpoints. Read the latest step, or raise checkpoint.keep."
+                ) from error
+            step = int(self.path.name) if self.path.name.isdecimal() else 0
+            earlier = [each for each in folder.steps_in(self.path.parent) if each < step]
+            cure = f"go back to step {earlier[-1]}" if earlier else "start again"
+            raise InputError(
+                f"{str(error).rstrip('.')}. No file was changed. Copy {self.path} again, or move "
+                f"it away to {cure}."
+            ) from error
+
+    @functools.cached_property
+    def dense(self) -> orbax_files.Arrays:
+        """The dense arrays, by name."""
+        others = "tables", "dynamic", manifest.FILE, folder.COMMIT_FILE
+        with self.reading():
+            return orbax_files.read(self.path, self.manifest.dense_crc32, others=others)
+
+    @functools.cached_property
+    def chunks(self) -> list[table_files.Chunk]:
+        """The index of the tables that are saved by id."""
+        with self.reading():
+            return table_files.read_index(self.path / "tables", self.manifest.num_hosts)
+
+    @functools.cached_property
+    def parts(self) -> list[Part]:
+        """The index of the tables that are saved by key."""
+        with self.reading():
+            return read_parts(self.path / "dynamic") if self.manifest.dynamic_tables else []
+
+    def mismatches(self, embed: EmbeddingCollection, dense: Dense) -> Iterator[Mismatch]:
+        """Yields what keeps it from being restored into these objects, the tables first."""
+        saved = self.manifest.tables
+        forms = {name: TableForm.of(table) for name, table in tables_of(embed.features).items()}
+        yield from _mismatches("table", saved, forms, str)
+        for name, form in forms.items():
+            if name in saved and form.states != (then := saved[name]).states:
+                rule = then.optimizer or f"with the state {list(then.states)}"
+                yield Mismatch("optimizer of table", name, rule, str(form.optimizer))
+        arrays = {name: leaf.form for name, leaf in dense.leaves.items()}
+        yield from _mismatches("array", self.dense, arrays, lambda x: f"{x.dtype}{list(x.shape)}")
+
+    def restore(
+        self, embed: EmbeddingCollection, row_optimizer: RowOptimizer, dense: Dense
+    ) -> None:
+        """Fills objects that have no `mismatches`, and may be abstract. Call it on every host."""
+        parts, chunks = self.parts, self.chunks
+        dense.assign(self.dense)
+        step = jax.ShapeDtypeStruct((), np.int32)
+        row_optimizer.step.set_value(
+            place(np.array(self.manifest.step, np.int32), step, embed.mesh)
+        )
+        _allocate(embed, row_optimizer)
+        if embed.dynamic:
+            embed.dynamic.clear()
+        with self.reading():
+            dynamic.restore(self.path / "dynamic", parts, embed, row_optimizer)
+            with RowWriter(embed, row_optimizer) as writer:
+                wanted = filter(writer.wants, chunks)
+                for chunk, values in table_files.read_chunks(self.path / "tables", wanted):
+                    writer.write(chunk.table, chunk.state, chunk.ids(), chunk.column, values)
+
+
+def read_latest(read: Callable[[], Result]) -> Result:
+    """Calls `read`, which opens a folder's latest checkpoint, anew if that is pruned under it.
 
     Raises:
-        InputError: If the checkpoint is damaged, is of another model, or does not fit.
+        TransientError: If that happens time and again, or on one of several hosts, which cannot
+            start again by itself.
     """
-    saved, state = describe(checkpoint), blueprint.create_state(**placement, abstract=True)
-    check_fit(state.embed.plan)
-    _check_tables(checkpoint, saved, tables_of(state.embed.features))
-    with explained_damage(checkpoint):
-        arrays, variables = dense.read(checkpoint, saved.dense_crc32), dense.variables(state)
-    shapes = {name: each.get_value().shape for name, each in variables.items()}
-    _check_dense(
-        checkpoint, saved, blueprint, {name: each.shape for name, each in arrays.items()}, shapes
-    )
-
-    for name, array in arrays.items():
-        dense.assign(variables[name], array)
-    dense.assign(state.row_optimizer.step, np.array(saved.step, np.int32))
-    _allocate(state)
-    with explained_damage(checkpoint):
-        check_dynamic_tables(checkpoint, saved)
-        dynamic.restore(checkpoint / "dynamic", state.embed, state.row_optimizer)
-        chunks = table_files.read_index(checkpoint / "tables", saved.num_hosts)
-        with RowWriter(state) as writer:
-            wanted = filter(writer.wants, chunks)
-            for chunk, values in table_files.read_chunks(checkpoint / "tables", wanted):
-                writer.write(chunk.table, chunk.state, chunk.ids(), chunk.column, values)
-    return state
+    for _ in range(_NUM_TRIES if jax.process_count() == 1 else 1):
+        try:
+            return read()
+        except PrunedError as error:
+            pruned = error
+    raise TransientError(str(pruned)) from pruned
 
 
-def check_dynamic_tables(checkpoint: Path, saved: Description) -> None:
-    if dynamic.saved_tables(checkpoint / "dynamic") != set(saved.dynamic_tables):
-        raise InputError(f"{checkpoint / 'dynamic'} is missing or damaged.")
+def _mismatches(
+    what: str, saved: Mapping[str, Any], here: Mapping[str, Any], show: Callable[[Any], str]
+) -> Iterator[Mismatch]:
+    for name in sorted({*saved, *here}):
+        then, now = (show(each[name]) if name in each else "absent" for each in (saved, here))
+        if then != now:
+            yield Mismatch(what, name, then, now)
 
 
-@contextlib.contextmanager
-def explained_damage(checkpoint: Path) -> Iterator[None]:
-    """Adds the way back to the previous checkpoint to an error that names this one's files."""
-    try:
-        yield
-    except InputError as error:
-        if str(checkpoint) not in str(error) or "format version" in str(error):
-            raise
-        earlier = [
-            step for step in folder.steps_in(checkpoint.parent) if step < int(checkpoint.name)
-        ]
-        cure = f"go back to step {earlier[-1]}" if earlier else "start again"
-        raise InputError(
-            f"{error} Nothing was changed. Copy {checkpoint} again, or move it away to {cure}."
-        ) from error
-
-
-def _check_tables(checkpoint: Path, saved: Description, tables: Mapping[str, TableSpec]) -> None:
-    forms = {name: TableForm.of(table) for name, table in tables.items()}
-    then, now = ({name: str(form) for name, form in each.items()} for each in (saved.tables, forms))
-    _check_same(checkpoint, "table", then, now)
-    for name, form in forms.items():
-        if form.states != saved.tables[name].states:
-            deep, wide = saved.blueprint.specs()
-            old, new = (type(t[name].optimizer).__name__ for t in (tables_of(deep + wide), tables))
-            raise _other_optimizer(checkpoint, saved, f"Table {name!r}", old, new)
-
-
-def _check_dense(
-    checkpoint: Path,
-    saved: Description,
-    blueprint: Blueprint,
-    then: Mapping[str, tuple[int, ...]],
-    now: Mapping[str, tuple[int, ...]],
-) -> None:
-    weights = ({k: v for k, v in each.items() if k.startswith("model.")} for each in (then, now))
-    _check_same(checkpoint, "array", *weights)
-    if then != now:
-        old, new = (each.config.optimizer.kind for each in (saved.blueprint, blueprint))
-        raise _other_optimizer(checkpoint, saved, "The dense model", old, new)
-
-
-def _other_optimizer(
-    checkpoint: Path, saved: Description, part: str, old: str, new: str
-) -> InputError:
-    again = "import the weights again with this config, or " if saved.progress.data is None else ""
-    return InputError(
-        f"{part} was saved for the optimizer {old} in {checkpoint}, but this run has {new}, which "
-        f"keeps other state. To change it, {again}train in a new work folder with "
-        "checkpoint.warm_start."
-    )
-
-
-def _check_same(
-    checkpoint: Path, what: str, saved: Mapping[str, Any], wanted: Mapping[str, Any]
-) -> None:
-    for name in {**saved, **wanted}:
-        if saved.get(name) != wanted.get(name):
-            raise InputError(
-                f"The {what} {name!r} is {saved.get(name, 'absent')} in {checkpoint}, but "
-                f"{wanted.get(name, 'absent')} here. To carry weights into another model, train in "
-                "a new work folder with checkpoint.warm_start."
-            )
-
-
-def _allocate(state: TrainState) -> None:
-    """Creates what is still abstract, without the work of initial rows. Pools create their own."""
-    pooled = set()
-    for index, stacked in enumerate(state.embed.stacks):
+def _allocate(embed: EmbeddingCollection, row_optimizer: RowOptimizer) -> None:
+    """Creates what is abstract, without the work of initial rows. Pools create their own."""
+    embed.gradient_guard.set_value(concrete(embed.gradient_guard.get_value(), embed.mesh))
+    for index, stacked in enumerate(embed.stacks):
         initial = {spec.name: spec.initial_value for spec in stacked.rule.state_specs}
-        for name, storage, variable in table_files.stack_arrays(state, index):
-            if index in state.embed.dynamic_stacks:
-                pooled.add(id(variable))
-            else:
+        for name, storage, variable in table_files.stack_arrays(embed, row_optimizer, index):
+            is_abstract = isinstance(variable.get_value(), jax.ShapeDtypeStruct)
+            if is_abstract and index not in embed.dynamic_stacks:
                 variable.set_value(storage.full(initial[name] if name else 0.0))
-    for variable in jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, nnx.Variable)):
-        form = variable.get_value()
-        if isinstance(form, jax.ShapeDtypeStruct) and id(variable) not in pooled:
-            dense.assign(variable, np.zeros(form.shape, form.dtype))

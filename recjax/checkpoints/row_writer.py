@@ -9,25 +9,26 @@ import jax.numpy as jnp
 import numpy as np
 
 from recjax.checkpoints.table_files import Chunk, position_of, stack_arrays
+from recjax.embeddings.collection import EmbeddingCollection
 from recjax.embeddings.layout import RowLayout
+from recjax.embeddings.row_optimizer import RowOptimizer
 from recjax.sharding.plan import Piece
-from recjax.training.state import TrainState
 
 
 class RowWriter:
-    """Writes to static tables in place. The state must not be used inside the `with` block.
+    """Writes to static tables in place. They must not be used inside the `with` block.
 
     Unlike `write_rows` it involves no other host, so each reads only the chunks that it `wants`.
     """
 
-    def __init__(self, state: TrainState) -> None:
-        self._state, embed = state, state.embed
+    def __init__(self, embed: EmbeddingCollection, row_optimizer: RowOptimizer) -> None:
+        self._embed = embed
         self._pieces = functools.cache(lambda table: list(embed.pieces(table)))
         self._arrays = {
             (index, name): (storage, variable)
             for index in range(len(embed.stacks))
             if index not in embed.dynamic_stacks
-            for name, storage, variable in stack_arrays(state, index)
+            for name, storage, variable in stack_arrays(embed, row_optimizer, index)
         }
         # For each array and position, the buffers of its replicas on this host.
         self._buffers: dict[tuple[int, str | None], dict[int, list[jax.Array]]] = {}
@@ -90,7 +91,7 @@ class RowWriter:
     def _write_offloaded(
         self, table: str, name: str | None, ids: np.ndarray, column: int, values: np.ndarray
     ) -> None:
-        dynamic = self._state.embed.dynamic
+        dynamic = self._embed.dynamic
         assert dynamic is not None
         whole = dynamic.read(table, name, ids)
         whole[:, column : column + values.shape[1]] = values

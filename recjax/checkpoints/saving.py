@@ -1,194 +1,114 @@
-"""Saves in the background. Training waits only while the state is copied to host memory."""
+"""Saves a checkpoint in two stages: a copy to host memory, and then its files."""
 
 import contextlib
-import dataclasses
-import logging
-import os
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
-from recjax.checkpoints import dense, folder, table_files
-from recjax.config.loading import config_to_dict
-from recjax.data import Transform
+from recjax.checkpoints import folder, orbax_files, table_files
+from recjax.checkpoints.agreement import Agreement
+from recjax.checkpoints.dense import Dense
+from recjax.checkpoints.manifest import Manifest, TableForm
+from recjax.embeddings.collection import EmbeddingCollection
 from recjax.embeddings.dynamic import saving as dynamic
+from recjax.embeddings.row_optimizer import RowOptimizer
 from recjax.embeddings.specs import tables_of
-from recjax.errors import InputError
+from recjax.errors import InputError, TransientError
 from recjax.sharding.hosts import is_first_host
-from recjax.storage import Path, is_bucket
-from recjax.training.resume.description import (
-    Description,
-    Progress,
-    TableForm,
-    describe_devices,
-)
-from recjax.training.state import Blueprint, TrainState
-
-# Among several hosts the stall watch sets the limit. One host may take as long as it needs.
-_TIMEOUT_S = 24 * 3600
+from recjax.storage import Path
 
 
-class Saver:
-    """Writes checkpoints to a folder, one at a time. All hosts must make the same calls.
+class Snapshot:
+    """This host's part of the state at one step. Create and write it on every host.
 
-    Orbax commits a checkpoint once every host has written its part, and only then are older ones
-    removed. Leaving the `with` block waits for that.
+    Args:
+        dense: An NNX object, or a tuple, list or dict of them.
+        run: For `Manifest.run`.
+        is_final: Promises that no step is taken before it is written, which spares a CPU the copy.
     """
 
-    def __init__(self, path: Path, blueprint: Blueprint, transform: Transform | None) -> None:
-        self._path, self._blueprint, self._transform = path, blueprint, transform
-        self._handler = _Handler()
-        options = ocp.AsyncOptions(timeout_secs=_TIMEOUT_S, create_directories_asynchronously=False)
-        self._checkpointer = ocp.AsyncCheckpointer(self._handler, async_options=options)
-        self._finisher = ThreadPoolExecutor(1, thread_name_prefix="recjax-checkpoint")
-        self._pending: Future[None] | None = None
+    def __init__(
+        self,
+        embed: EmbeddingCollection,
+        row_optimizer: RowOptimizer,
+        dense: Any,
+        *,
+        run: dict[str, Any] | None = None,
+        is_final: bool = False,
+    ) -> None:
+        self.step, self._run = int(row_optimizer.step.get_value()), run
+        arrays = Dense(dense, embed, row_optimizer)
+        self._dense = arrays.snapshot()
+        self._learned = [name for name, leaf in arrays.leaves.items() if leaf.is_learned]
+        self._forms = {name: TableForm.of(t) for name, t in tables_of(embed.features).items()}
+        self._dynamic_tables = tuple(sorted(embed.dynamic_tables))
+        self._static = table_files.Snapshot(embed, row_optimizer, is_final=is_final)
+        self._dynamic = dynamic.snapshot(embed)
+        self._hosts = Agreement()
+        self._earlier: list[int] | None = None
 
-    def __enter__(self) -> Self:
-        logging.getLogger("absl").addFilter(_is_no_orbax_traceback)
-        return self
+    def write(self, path: Path) -> None:
+        """Commits `path/<step>` when every host has written its part. Any thread may call it, once.
 
-    def __exit__(self, *error: object) -> None:
-        try:
-            self.wait()
-        finally:
-            self._finisher.shutdown()
-            self._checkpointer.close()
-            logging.getLogger("absl").removeFilter(_is_no_orbax_traceback)
-
-    def save(self, state: TrainState, progress: Progress, *, is_final: bool = False) -> None:
-        """Waits for the previous save, copies `state`, and starts to write it.
-
-        Args:
-            is_final: Promises that no step is taken before `wait`.
+        Raises:
+            InputError: On every host, if a value is not finite, if `path` has this step or a later
+                one, or if the storage refuses.
+            TransientError: On every host, if the storage has failed in a way that may pass.
         """
-        self.wait()
-        blueprint, step, arrays = self._blueprint, state.step, dense.snapshot(state)
-        # This also renews the listing that Orbax checks, which may show a removed partial save.
-        if step in folder.steps_in(self._path):
+        checkpoint = path / str(self.step)
+        self._on_all_hosts(self._begin, checkpoint)
+        try:
+            self._on_all_hosts(self._write_part, checkpoint)
+        except InputError:
+            if is_first_host():  # Gives a full disk its room back.
+                with contextlib.suppress(InputError, OSError, TransientError):
+                    folder.discard(checkpoint)
+            raise
+        self._on_all_hosts(folder.commit if is_first_host() else lambda _: None, checkpoint)
+
+    def _begin(self, checkpoint: Path) -> None:
+        self._earlier = folder.steps_in(checkpoint.parent)
+        if not is_first_host():
+            return
+        if self._earlier and self._earlier[-1] >= self.step:
             raise InputError(
-                f"Another run has saved step {step} in {self._path}, so this one ends."
+                f"{checkpoint.parent} already has a checkpoint of step {self._earlier[-1]}, so "
+                f"step {self.step} is not saved. Choose a new folder."
             )
-        for name, array in arrays.items():
-            if not np.isfinite(array).all():
-                raise self._failure(step, FloatingPointError(name))
-        description = Description(
-            step=step,
-            config=config_to_dict(blueprint.config),
-            features=blueprint.features,
-            num_dense=blueprint.num_dense,
-            transform=self._transform.fingerprint if self._transform else None,
-            devices=describe_devices(),
-            num_hosts=jax.process_count(),
-            tables={name: TableForm.of(t) for name, t in tables_of(state.embed.features).items()},
-            dynamic_tables=tuple(sorted(state.embed.dynamic_tables)),
-            dense_crc32=dense.checksums(arrays),
-            progress=progress,
-        )
-        tables = table_files.Snapshot(state, is_final=is_final), dynamic.snapshot(state.embed)
-        try:
-            self._checkpointer.save(
-                str(self._path / str(step)), _Contents(description, arrays, *tables)
-            )
-        except OSError as error:
-            raise self._failure(step, error) from error
-        best_step = progress.best.step if progress.best else None
-        self._pending = self._finisher.submit(self._finish, step, best_step)
+        folder.discard(checkpoint)
 
-    def check(self) -> None:
-        """Raises `InputError` if a save has failed, and does not wait."""
-        if self._pending and self._pending.done():
-            self.wait()
-
-    def wait(self) -> None:
-        """Returns when the last checkpoint is committed, or raises `InputError`."""
-        pending, self._pending = self._pending, None
-        if pending:
-            pending.result()
-
-    def prune(self, best_step: int | None) -> None:
-        """Removes the checkpoints that the config does not keep."""
+    def _write_part(self, checkpoint: Path) -> None:
+        partial = folder.partial_path(checkpoint)
+        for name in self._learned:
+            if not np.isfinite(self._dense[name]).all():
+                raise FloatingPointError(name)
+        self._static.write(partial / "tables")
+        self._dynamic.write(partial / "dynamic")
         if is_first_host():
-            folder.prune(self._path, self._blueprint.config.checkpoint.keep, best_step)
+            crc32 = orbax_files.write(partial, self._dense)
+            tables = self._forms, self._dynamic_tables
+            Manifest(self.step, jax.process_count(), *tables, crc32, self._run).write(partial)
 
-    def _finish(self, step: int, best_step: int | None) -> None:
-        try:
-            self._checkpointer.wait_until_finished()
-        except Exception as error:  # TensorStore reports a full disk as a `ValueError`.
-            wait([self._handler.writing])
-            with contextlib.suppress(OSError):
-                folder.remove_partial(self._path)
-            raise self._failure(step, error) from error
-        self.prune(best_step)
+    def _on_all_hosts(self, stage: Callable[[Path], None], checkpoint: Path) -> None:
+        def explained() -> None:
+            try:
+                stage(checkpoint)
+            except (FloatingPointError, OSError, TransientError) as error:
+                raise self._failure(checkpoint.parent, error) from error
 
-    def _failure(self, step: int, error: Exception) -> InputError:
-        steps = folder.steps_in(self._path)
-        kept = f"The checkpoint of step {steps[-1]} is intact." if steps else "No other exists."
+        self._hosts.run(explained)
+
+    def _failure(self, path: Path, error: Exception) -> Exception:
+        kept = f" The checkpoint of step {self._earlier[-1]} is intact." if self._earlier else ""
         if isinstance(error, FloatingPointError):
+            keys = "optimizer.learning_rate, or set schedule.warmup_steps or train.clip_norm"
             return InputError(
-                f"Step {step} is not saved, because {str(error)!r} holds NaN or infinity. {kept} "
-                "Lower optimizer.learning_rate, or set schedule.warmup_steps or train.clip_norm."
+                f"Step {self.step} is not saved, because {str(error)!r} holds NaN or infinity."
+                f"{kept} Lower {keys if self._run else 'the learning rate, or clip the gradients'}."
             )
-        return InputError(
-            f"Cannot save step {step} in {self._path}: {str(error).partition(' [')[0]}. {kept} "
-            "Make room or mend the storage, and run the same command again."
-        )
-
-
-def _is_no_orbax_traceback(record: logging.LogRecord) -> bool:
-    # Orbax logs the errors that it also raises, and `Saver` explains those.
-    return not (record.exc_info and "orbax" in record.pathname)
-
-
-class _Handler(ocp.AsyncCheckpointHandler):
-    """Makes a checkpoint Orbax's tree of dense arrays, with the other files beside it."""
-
-    writing: Future[None]
-
-    def __init__(self) -> None:
-        self._dense = ocp.PyTreeCheckpointHandler()
-        self._writer = ThreadPoolExecutor(1, thread_name_prefix="recjax-checkpoint")
-
-    async def async_save(self, directory: Path, args: "_Contents") -> list[Any]:
-        futures = await self._dense.async_save(directory, args=ocp.args.PyTreeSave(args.dense))
-        self.writing = self._writer.submit(args.write, Path(directory))
-        return [*(futures or ()), self.writing]
-
-    def finalize(self, directory: Path) -> None:
-        self._dense.finalize(directory)
-        _make_all_durable(directory)
-
-    def close(self) -> None:
-        self._writer.shutdown()
-        self._dense.close()
-
-    def save(self, directory: Path, *args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError("Use an AsyncCheckpointer.")
-
-    def restore(self, directory: Path, *args: Any, **kwargs: Any) -> Any:
-        return self._dense.restore(directory, *args, **kwargs)
-
-
-@ocp.args.register_with_handler(_Handler, for_save=True, for_restore=True)
-@dataclasses.dataclass
-class _Contents(ocp.args.CheckpointArgs):
-    description: Description
-    dense: dict[str, np.ndarray]
-    tables: table_files.Snapshot
-    dynamic_tables: dynamic.Snapshot
-
-    def write(self, directory: Path) -> None:
-        self.tables.write(directory / "tables")
-        self.dynamic_tables.write(directory / "dynamic")
-        if is_first_host():
-            self.description.write(directory)
-
-
-def _make_all_durable(directory: Path) -> None:
-    """Covers every host's files: a network file system has taken them when they were closed."""
-    for parent, _, names in () if is_bucket(directory) else os.walk(directory):
-        for name in names:
-            with open(os.path.join(parent, name), "rb") as file:
-                os.fsync(file.fileno())
+        message = f"Cannot save step {self.step} in {path}. {str(error).rstrip('.')}.{kept}"
+        if isinstance(error, TransientError):
+            return TransientError(message)
+        return InputError(f"{message} Make room or mend the storage, and try again.")

@@ -15,10 +15,11 @@ import jax
 import numpy as np
 from flax import nnx
 
+from recjax.embeddings.collection import EmbeddingCollection
+from recjax.embeddings.row_optimizer import RowOptimizer
 from recjax.embeddings.storage import Storage
 from recjax.errors import InputError
 from recjax.storage import Path, commit_file, manifest
-from recjax.training.state import TrainState
 
 _INDEX = manifest.Format("complete")
 _VALUES_PER_CHUNK = 2**21
@@ -49,13 +50,13 @@ class Chunk:
 
 
 def stack_arrays(
-    state: TrainState, index: int
+    embed: EmbeddingCollection, row_optimizer: RowOptimizer, index: int
 ) -> Iterator[tuple[str | None, Storage, nnx.Variable]]:
     """Yields a stack's rows, under `None`, and then each of their optimizer states."""
-    stacked = state.embed.stacks[index]
-    yield None, stacked.storage, state.embed.tables[index]
+    stacked = embed.stacks[index]
+    yield None, stacked.storage, embed.tables[index]
     names = [spec.name for spec in stacked.rule.state_specs]
-    yield from zip(names, stacked.state_storages, state.row_optimizer.states[index], strict=True)
+    yield from zip(names, stacked.state_storages, row_optimizer.states[index], strict=True)
 
 
 def position_of(shard: jax.Shard, storage: Storage) -> int:
@@ -70,13 +71,17 @@ class Snapshot:
         is_final: No step follows until it is written, so a CPU's shards need no copy.
     """
 
-    def __init__(self, state: TrainState, *, is_final: bool = False) -> None:
+    def __init__(
+        self, embed: EmbeddingCollection, row_optimizer: RowOptimizer, *, is_final: bool = False
+    ) -> None:
         fetch = np.asarray if is_final else copy_to_host
         found = [
             (f"{index}-{which}-{position_of(shard, storage)}.bin", name, storage, shard)
-            for index in range(len(state.embed.stacks))
-            if index not in state.embed.dynamic_stacks
-            for which, (name, storage, variable) in enumerate(stack_arrays(state, index))
+            for index in range(len(embed.stacks))
+            if index not in embed.dynamic_stacks
+            for which, (name, storage, variable) in enumerate(
+                stack_arrays(embed, row_optimizer, index)
+            )
             for shard in variable.get_value().addressable_shards
             if shard.replica_id == 0
         ]
@@ -93,7 +98,6 @@ class Snapshot:
         Raises:
             FloatingPointError: With a table's name, if it holds NaN or infinity.
         """
-        folder.mkdir()
         with ThreadPoolExecutor(_NUM_THREADS) as pool:
             written = pool.map(self._write_shard, [folder / file for file in self._shards])
             chunks = [vars(chunk) for some in written for chunk in some]
@@ -151,12 +155,9 @@ def read_chunks(folder: Path, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, 
 
 
 def _read_chunk(path: Path, chunk: Chunk) -> tuple[Chunk, np.ndarray]:
-    try:
-        with path.open() as file:
-            file.seek(chunk.offset)
-            data = file.read(4 * chunk.count * chunk.width)
-    except OSError as error:
-        raise InputError(f"{path} is missing or damaged ({error}).") from error
+    with path.open() as file:
+        file.seek(chunk.offset)
+        data = file.read(4 * chunk.count * chunk.width)
     if len(data) != 4 * chunk.count * chunk.width or zlib.crc32(data) != chunk.crc32:
         raise InputError(f"{path} is damaged: rows of table {chunk.table!r} have changed.")
     return chunk, np.frombuffer(data, "<f4").reshape(chunk.count, chunk.width)

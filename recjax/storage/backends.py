@@ -6,6 +6,7 @@ Both take every name literally, so `[`, `*` and `?` are ordinary characters.
 import contextlib
 import functools
 import io
+import logging
 import os
 import re
 import shutil
@@ -21,6 +22,11 @@ _PARTIAL = re.compile(r"\..*\.(?P<pid>[0-9]{1,9})-[0-9a-f]{8}\.partial", re.DOTA
 def is_partial(name: str) -> bool:
     """Whether `name` is that of a file on a disk that has not been committed."""
     return bool(_PARTIAL.fullmatch(name))
+
+
+def _is_no_traceback(record: logging.LogRecord) -> bool:
+    # After its last try gcsfs logs the error that it also raises, which `Path` explains.
+    return not record.exc_info
 
 
 class Stat(NamedTuple):
@@ -122,6 +128,7 @@ class Bucket:
     def _files(self) -> Any:
         import fsspec
 
+        logging.getLogger("gcsfs").addFilter(_is_no_traceback)
         # With the cache, a listing would miss what other processes have added since the last.
         return fsspec.filesystem(self._protocol, use_listings_cache=False)
 

@@ -11,7 +11,6 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from recjax.checkpoints.saving import Saver
 from recjax.config.run import RunConfig
 from recjax.data import Loader, PreparedData, prepare
 from recjax.errors import InputError
@@ -26,6 +25,7 @@ from recjax.training.report import Report
 from recjax.training.report.metrics_files import MetricsFiles
 from recjax.training.resume.best import Best
 from recjax.training.resume.description import Progress
+from recjax.training.resume.saver import Saver
 from recjax.training.resume.start import check_model, check_start, start, warn_of_idle_steps
 from recjax.training.run_pipeline import RunPipeline
 from recjax.training.stall import StallWatch

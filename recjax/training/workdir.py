@@ -5,21 +5,24 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from recjax.checkpoints import folder, restoring
+from recjax.checkpoints import folder
+from recjax.checkpoints.restoring import read_latest
 from recjax.config.loading import config_to_dict
 from recjax.data import Transform
 from recjax.errors import InputError
 from recjax.sharding.hosts import is_first_host
 from recjax.storage import Path, lease
+from recjax.training.resume import restoring
 from recjax.training.resume.description import Description
 from recjax.training.state import Blueprint
 
+Result = TypeVar("Result")
 Step = int | Literal["best"] | None
 """One of a run's checkpoints. `None` is the latest."""
 
@@ -63,8 +66,20 @@ class Workdir:
         if step == "best":
             step = self._best_step()
         if step is not None and step not in steps:
-            raise InputError(f"{self.path} has no checkpoint of step {step!r}; it has {steps}.")
+            raise InputError(
+                f"{self.path} has no checkpoint of step {step!r}; it has {steps}. Those beyond "
+                "checkpoint.keep are pruned."
+            )
         return self.checkpoints / str(steps[-1] if step is None else step)
+
+    def read(self, step: Step, read: Callable[[Path], Result]) -> Result:
+        """Returns `read` of a checkpoint's folder, while the run may still be training.
+
+        If no step is named and the latest is pruned meanwhile, the newer latest is read instead.
+        """
+        if step is not None:
+            return read(self.checkpoint(step))
+        return read_latest(lambda: read(self.checkpoint()))
 
     def transform_of(self, saved: Description) -> Transform | None:
         """Returns the transform that a checkpoint was trained with; synthetic data has none."""
@@ -113,7 +128,7 @@ class Workdir:
     def _best_step(self) -> int:
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
             return int(json.loads(self.result.read_text())["best_step"])
-        saved = restoring.describe(self.checkpoint())
+        saved = self.read(None, restoring.describe)
         best = saved.progress.best
         # A step is evaluated after it is saved.
         if best and (line := self.read_metrics(saved.step).get((saved.step, "eval"))):
@@ -125,8 +140,8 @@ class Workdir:
 
 def _check_shared(own: lease.Lease) -> None:
     """Raises `InputError` on a host that does not see the first host's lease."""
-    letters = np.frombuffer(own.token.encode(), np.uint8).astype(np.int32)
-    token = bytes(multihost_utils.broadcast_one_to_all(letters).tolist()).decode()
+    codes = np.frombuffer(own.token.encode(), np.uint8).astype(np.int32)
+    token = bytes(multihost_utils.broadcast_one_to_all(codes).tolist()).decode()
     deadline = time.monotonic() + 2 * lease.SILENCE_S  # NFS may cache a folder for a minute.
     while lease.read_token(own.path) != token:
         if time.monotonic() > deadline:

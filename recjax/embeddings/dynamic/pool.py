@@ -92,14 +92,23 @@ class Pool:
         offload_dir: str | os.PathLike[str] | None,
     ) -> None:
         self.device, self.seed, self.fraction = device, seed, shape.cache_fraction
-        self.capacity = -(-shape.num_rows // owners.count)
+        self.width = max(each.stop for each in value_columns(tables[0]).values())
+        self.host = HostRows(self.width, offload_dir)
+        self._tables, self._num_owners = tables, owners.count
+        self._planned_slots = -(-shape.num_rows // owners.count)
+        self._planned_rows = sum(table.vocabulary_size for table in tables) // owners.count
+        self.clear()
+
+    def clear(self) -> None:
+        """Forgets every key. The memory of rows and slots stays, to be written again."""
+        self.capacity = self._planned_slots
         self.counts: collections.Counter[str] = collections.Counter()
         self.row_numbers = FreeList()
-        self.vocabularies = {t.name: Vocabulary(t, self.row_numbers, owners.count) for t in tables}
-        self.width = max(each.stop for each in value_columns(tables[0]).values())
+        self.vocabularies = {
+            table.name: Vocabulary(table, self.row_numbers, self._num_owners)
+            for table in self._tables
+        }
         self.cache = Cache() if self.fraction < 1 else None
-        self.host = HostRows(self.width, offload_dir)
-        self._planned_rows = sum(table.vocabulary_size for table in tables) // owners.count
         self._writing_back: tuple[np.ndarray, Callable[[], np.ndarray]] | None = None
 
     def assign(

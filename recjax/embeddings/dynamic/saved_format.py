@@ -4,10 +4,13 @@ The first is a run of chunks, each an array of little-endian records. The second
 a `Part`. Keys identify rows; row numbers and slots only let the same mesh resume bit for bit.
 """
 
+import contextlib
 import dataclasses
+import functools
 import json
 import zlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pydantic
@@ -15,10 +18,10 @@ import pydantic
 from recjax.embeddings.dynamic.vocabulary import RECORD
 from recjax.embeddings.initial_values import initial_rows
 from recjax.errors import InputError
-from recjax.storage import Path
+from recjax.storage import Format, Path
 
-FORMAT_VERSION = 1
 CHUNK_BYTES = 2**23
+_INDEX = Format("complete", [lambda content: content["part"]])
 
 
 def row_record(width: int) -> np.dtype:
@@ -88,51 +91,39 @@ class Part:
         return folder / f"part-{self.owner}.bin"
 
     def write_index(self, folder: Path) -> None:
-        content = dataclasses.asdict(self)
-        index = {"format_version": FORMAT_VERSION, "crc32": _checksum(content), "part": content}
-        (folder / f"part-{self.owner}.json").write_text(json.dumps(index))
+        _INDEX.write(folder / f"part-{self.owner}.json", dataclasses.asdict(self))
 
     def read(self, folder: Path, chunks: Sequence[Chunk], record: np.dtype) -> Iterator[np.ndarray]:
         """Yields the records of each chunk, once its checksum is right."""
         path = self.data_path(folder)
-        try:
-            with path.open() as file:
-                for chunk in chunks:
-                    file.seek(chunk.offset)
-                    data = file.read(chunk.count * record.itemsize)
-                    if zlib.crc32(data) != chunk.crc32:
-                        raise _damaged(path, f"the bytes from {chunk.offset} on have changed")
-                    yield np.frombuffer(data, record)
-        except OSError as error:
-            raise _damaged(path, str(error)) from error
+        with path.open() as file:
+            for chunk in chunks:
+                file.seek(chunk.offset)
+                data = file.read(chunk.count * record.itemsize)
+                if zlib.crc32(data) != chunk.crc32:
+                    raise InputError(f"{path} is damaged: its bytes from {chunk.offset} on.")
+                yield np.frombuffer(data, record)
 
 
 def read_parts(folder: Path) -> list[Part]:
-    """Returns the part of every owner, or none if there is no such folder."""
-    if not folder.exists():
-        return []
+    """Returns the part of every owner."""
     first = _read_part(folder / "part-0.json")
     return [first, *(_read_part(folder / f"part-{i}.json") for i in range(1, first.num_owners))]
 
 
 def _read_part(path: Path) -> Part:
     try:
-        index = json.loads(path.read_bytes())
-        version = index["format_version"]
-        if version == FORMAT_VERSION:
-            if index["crc32"] != _checksum(index["part"]):
-                raise ValueError("its checksum is wrong")
-            return pydantic.TypeAdapter(Part).validate_python(index["part"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise _damaged(path, str(error)) from error
-    raise InputError(
-        f"{path} has format version {version}, and this recjax reads {FORMAT_VERSION}. Upgrade it."
-    )
+        content = _INDEX.read(path).content
+    except InputError:
+        if not (content := _version_1(path)):
+            raise
+    return pydantic.TypeAdapter(Part).validate_python(content)
 
 
-def _checksum(content: object) -> int:
-    return zlib.crc32(json.dumps(content).encode())
-
-
-def _damaged(path: Path, cause: str) -> InputError:
-    return InputError(f"{path} is missing or damaged ({cause}). Use another checkpoint.")
+def _version_1(path: Path) -> dict[str, Any] | None:
+    """Returns the upgraded content of a sound index of version 1, whose head `Format` lacks."""
+    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        stored = json.loads(path.read_bytes())
+        if stored["crc32"] == zlib.crc32(json.dumps(stored["part"]).encode()):
+            return functools.reduce(lambda each, upgrade: upgrade(each), _INDEX.upgrades, stored)
+    return None

@@ -1,7 +1,6 @@
 """Saves hash and offloaded tables by key, and restores them on any mesh."""
 
 import dataclasses
-import os
 import zlib
 from collections.abc import Callable, Collection, Iterator
 
@@ -16,7 +15,6 @@ from recjax.embeddings.dynamic.saved_format import (
     Part,
     SavedPool,
     SavedTable,
-    read_parts,
 )
 from recjax.embeddings.dynamic.tables import COUNTS, DynamicTables
 from recjax.embeddings.dynamic.vocabulary import RECORD
@@ -32,24 +30,23 @@ class Snapshot:
     def __init__(self, part: Part | None, chunks: Iterator[tuple[list[Chunk], np.ndarray]]) -> None:
         self._part, self._chunks = part, chunks
 
-    def write(self, folder: str | os.PathLike[str]) -> None:
+    def write(self, folder: Path) -> None:
         """Writes the part's files, once, from any thread. A replica of another host writes none.
 
         Raises:
             FloatingPointError: With a table's name, if any of its values is not finite.
         """
-        part, chunks, path = self._part, self._chunks, Path(folder)
+        part, chunks = self._part, self._chunks
         self._part, self._chunks = None, iter(())
         if part is None:
             return
-        path.mkdir()
         offset = 0
-        with commit_file(part.data_path(path)) as file:
+        with commit_file(part.data_path(folder)) as file:
             for listing, records in chunks:
                 file.write(data := records.tobytes())
                 listing.append(Chunk(offset, len(records), zlib.crc32(data)))
                 offset += len(data)
-        part.write_index(path)
+        part.write_index(folder)
 
 
 def snapshot(embed: EmbeddingCollection) -> Snapshot:
@@ -111,33 +108,28 @@ def _cut(array: np.ndarray, record: np.dtype) -> Iterator[np.ndarray]:
     return (array[start : start + size] for start in range(0, len(array), size))
 
 
-def saved_tables(folder: str | os.PathLike[str]) -> frozenset[str]:
-    """Returns the names of the tables in `folder`, which need not exist."""
-    return frozenset(name for part in read_parts(Path(folder)) for name in part.tables)
-
-
 def restore(
-    folder: str | os.PathLike[str],
+    folder: Path,
+    parts: list[Part],
     embed: EmbeddingCollection,
     row_optimizer: RowOptimizer,
     *,
     tables: Collection[str] | None = None,
     optimizer_state: bool = True,
 ) -> None:
-    """Fills a new collection from all hosts' files, a chunk at a time. Call it on every host.
+    """Fills empty pools from all hosts' files, a chunk at a time. Call it on every host.
 
     A saved static table need not be offloaded here, and may have more rows here.
 
     Args:
-        folder: What `Snapshot.write` wrote to. If it is missing, abstract pools are only created.
+        folder: What `Snapshot.write` wrote to.
+        parts: Its indexes. If there are none, abstract pools are only created.
         tables: The names to restore; by default all that were saved, and the statistics too.
         optimizer_state: If false, rows start with their initial state.
 
     Raises:
         InputError: If a file is damaged, or a table does not match the saved one.
     """
-    folder = Path(folder)
-    parts = read_parts(folder)
     known = list(parts[0].tables) if parts else []
     for name in known if tables is None else tables:
         if name not in known:

@@ -93,6 +93,12 @@ class DynamicTables:
                 "offloaded tables are incomplete. Restore them from a checkpoint."
             )
 
+    def clear(self) -> None:
+        """Forgets every key, so that a checkpoint can be restored."""
+        for pool in self.pools.values():
+            pool.clear()
+        self._totals, self._is_midway = dict.fromkeys(self._totals, 0), False
+
     def allocate(self) -> None:
         """Takes the memory that the pools need now, also for variables that were abstract."""
         for pool in self.pools.values():

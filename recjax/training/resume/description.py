@@ -1,4 +1,4 @@
-"""`checkpoint.json`: all that a checkpoint holds apart from arrays."""
+"""What a run keeps in a checkpoint: its dense objects, its settings and its progress."""
 
 import dataclasses
 from typing import Any, Self
@@ -6,17 +6,18 @@ from typing import Any, Self
 import jax
 import pydantic
 
+from recjax.checkpoints.restoring import Checkpoint
 from recjax.config.loading import config_from_dict
 from recjax.data import Feature
-from recjax.embeddings.dynamic.pool import state_widths
-from recjax.embeddings.specs import TableSpec
-from recjax.storage import Path, manifest
+from recjax.errors import InputError
 from recjax.training.meter import Totals
 from recjax.training.resume.best import Best
-from recjax.training.state import Blueprint
+from recjax.training.state import Blueprint, TrainState
 
-FORMAT = manifest.Format("a whole checkpoint")
-_FILE = "checkpoint.json"
+
+def dense_of(state: TrainState) -> dict[str, Any]:
+    """Returns what is saved beside the tables. The keys begin the names of the saved arrays."""
+    return {"model": state.model, "optimizer": state.optimizer}
 
 
 def describe_devices() -> str:
@@ -39,40 +40,12 @@ class Progress:
 
 
 @dataclasses.dataclass(frozen=True)
-class TableForm:
-    """What a table must have in common with a saved one, whatever their placements.
-
-    Attributes:
-        vocabulary_size: `None` for a hash table.
-        states: The width of each optimizer state.
-    """
-
-    kind: str
-    vocabulary_size: int | None
-    embedding_dim: int
-    states: dict[str, int]
-
-    @classmethod
-    def of(cls, table: TableSpec) -> Self:
-        size = None if table.kind == "hash" else int(table.vocabulary_size)
-        return cls(table.kind, size, int(table.embedding_dim), state_widths(table))
-
-    def __str__(self) -> str:
-        if self.vocabulary_size is None:
-            return f"a hash table of width {self.embedding_dim}"
-        return f"{self.vocabulary_size:,} rows of width {self.embedding_dim}"
-
-
-@dataclasses.dataclass(frozen=True)
 class Description:
-    """The contents of `checkpoint.json`.
+    """A run at one step, as `Manifest.run` holds it.
 
     Attributes:
         transform: The fingerprint of the work folder's transform, if the data had one.
         devices: Those that the config's sharding and kernel were meant for.
-        num_hosts: Each of them wrote an index to `tables/`.
-        dynamic_tables: The tables that are in `dynamic/` instead.
-        dense_crc32: Of each array that Orbax holds.
     """
 
     step: int
@@ -81,10 +54,6 @@ class Description:
     num_dense: int
     transform: str | None
     devices: str
-    num_hosts: int
-    tables: dict[str, TableForm]
-    dynamic_tables: tuple[str, ...]
-    dense_crc32: dict[str, int]
     progress: Progress
 
     @property
@@ -92,10 +61,14 @@ class Description:
         config = config_from_dict(self.config, source="the checkpoint's config")
         return Blueprint(config, self.features, self.num_dense)
 
-    def write(self, checkpoint: Path) -> None:
-        FORMAT.write(checkpoint / _FILE, dataclasses.asdict(self))
+    def to_run(self) -> dict[str, Any]:
+        return {key: value for key, value in dataclasses.asdict(self).items() if key != "step"}
 
     @classmethod
-    def read(cls, checkpoint: Path) -> Self:
-        content = FORMAT.read(checkpoint / _FILE).content
-        return pydantic.TypeAdapter(cls).validate_python(content)
+    def of(cls, checkpoint: Checkpoint) -> Self:
+        if (run := checkpoint.manifest.run) is None:
+            raise InputError(
+                f"{checkpoint.path} was written by recjax.save_checkpoint, so it has no config. "
+                "Open it with recjax.restore_checkpoint."
+            )
+        return pydantic.TypeAdapter(cls).validate_python(run | {"step": checkpoint.manifest.step})

@@ -4,13 +4,12 @@ import logging
 
 from flax import nnx
 
-from recjax.checkpoints import restoring
 from recjax.config.loading import load_config
 from recjax.config.run import RunConfig
 from recjax.data import PreparedData
 from recjax.errors import InputError
 from recjax.sharding.hosts import check_agreement
-from recjax.training.resume import changes
+from recjax.training.resume import changes, restoring
 from recjax.training.resume.description import Progress
 from recjax.training.resume.warm_start import WarmStart, warm_start
 from recjax.training.state import Blueprint, TrainState

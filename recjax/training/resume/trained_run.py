@@ -4,13 +4,14 @@ import dataclasses
 import os
 import tempfile
 
-from recjax.checkpoints import restoring
-from recjax.checkpoints.saving import Saver
 from recjax.data import Transform
 from recjax.errors import InputError
 from recjax.sharding.config import ShardingConfig
 from recjax.sharding.hosts import check_agreement, is_first_host
+from recjax.storage import Path
+from recjax.training.resume import restoring
 from recjax.training.resume.description import Description, Progress, describe_devices
+from recjax.training.resume.saver import Saver
 from recjax.training.state import Blueprint, TrainState
 from recjax.training.workdir import Step, Workdir
 
@@ -31,11 +32,14 @@ def load_run(workdir: str | os.PathLike[str], *, step: Step = None) -> TrainedRu
         step: A number or `"best"`; by default the latest.
     """
     source = Workdir(workdir)
-    path = source.checkpoint(step)
-    check_agreement(checkpoint=path.name)
-    saved = restoring.describe(path)
-    blueprint, transform = _for_this_machine(saved), source.transform_of(saved)
-    return TrainedRun(blueprint, restoring.restore(path, blueprint), transform)
+
+    def load(path: Path) -> TrainedRun:
+        check_agreement(checkpoint=path.name)
+        saved = restoring.describe(path)
+        blueprint, transform = _for_this_machine(saved), source.transform_of(saved)
+        return TrainedRun(blueprint, restoring.restore(path, blueprint), transform)
+
+    return source.read(step, load)
 
 
 def _for_this_machine(saved: Description) -> Blueprint:

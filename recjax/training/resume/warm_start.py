@@ -5,15 +5,20 @@ from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
-from recjax.checkpoints import dense, restoring, table_files
+from recjax.checkpoints import table_files
+from recjax.checkpoints.dense import Dense
+from recjax.checkpoints.manifest import TableForm
+from recjax.checkpoints.restoring import Checkpoint
 from recjax.checkpoints.row_writer import RowWriter
 from recjax.data import Transform
+from recjax.data.schema import SparseColumn
 from recjax.embeddings.dynamic import saving as dynamic
-from recjax.embeddings.dynamic.saved_format import read_parts
 from recjax.errors import InputError, suggest
+from recjax.sharding.hosts import check_agreement
 from recjax.storage import Path
-from recjax.training.resume.description import TableForm
-from recjax.training.state import TrainState
+from recjax.training.resume import restoring
+from recjax.training.state import Blueprint, TrainState
+from recjax.training.workdir import Workdir
 
 _NO_ROW = -1
 
@@ -27,6 +32,20 @@ class WarmStart:
     new: list[str]
 
 
+def start_warm(blueprint: Blueprint, transform: Transform | None) -> tuple[TrainState, WarmStart]:
+    """Creates a state with the weights that `checkpoint.warm_start` names. Call it on all hosts."""
+    settings = blueprint.config.checkpoint
+    assert settings.warm_start
+    source = Workdir(settings.warm_start)
+
+    def take(path: Path) -> tuple[TrainState, WarmStart]:
+        check_agreement(warm_start=path.name)
+        state, old = blueprint.create_state(), source.transform_of(restoring.describe(path))
+        return state, warm_start(state, path, old=old, new=transform, skip=settings.warm_start_skip)
+
+    return source.read(settings.warm_start_step, take)
+
+
 def warm_start(
     state: TrainState,
     checkpoint: Path,
@@ -37,63 +56,67 @@ def warm_start(
 ) -> WarmStart:
     """Copies tables by name, and dense arrays by name and shape, into a new state.
 
-    Optimizer state and the step stay as they are. Call it on every host.
+    Batch statistics are copied. Optimizer state, random streams and the step are not. Call
+    it on every host.
 
     Args:
         old: The checkpoint's transform.
         new: The state's. Where the two have different vocabularies, rows follow their values.
         skip: Tables to leave alone.
     """
-    saved, embed = restoring.describe(checkpoint), state.embed
-    features = {feature.table.name: feature.ids_key for feature in embed.features}
+    source, embed = Checkpoint(checkpoint), state.embed
+    saved = source.manifest
+    features: dict[str, list[str]] = {}
+    for feature in embed.features:
+        features.setdefault(feature.table.name, []).append(feature.ids_key)
     for name in skip:
         if name not in features:
             raise InputError(
                 f"checkpoint.warm_start_skip names {name!r}, which is no table. "
                 + suggest(name, features)
             )
-    # For each table to take, a function that returns the new id of each old one, if they differ.
     remaps = {
-        name: _remap(name, saved.tables[name], TableForm.of(embed.table_spec(name)), key, old, new)
-        for name, key in features.items()
+        name: _remap(name, saved.tables[name], TableForm.of(embed.table_spec(name)), keys, old, new)
+        for name, keys in features.items()
         if name in saved.tables and name not in skip
     }
-    variables = {k: v for k, v in dense.variables(state).items() if k.startswith("model.")}
-    taken = list(remaps)
-    with restoring.explained_damage(checkpoint):
-        for name, array in dense.read(checkpoint, saved.dense_crc32).items():
-            if name in variables and variables[name].get_value().shape == array.shape:
-                dense.assign(variables[name], array)
-                taken.append(name)
-        restoring.check_dynamic_tables(checkpoint, saved)
+    dense = Dense({"model": state.model}, embed, state.row_optimizer)
+    forms = {name: leaf.form for name, leaf in dense.leaves.items() if not leaf.is_random_stream}
+    arrays = {
+        name: source.dense[name].astype(form.dtype)
+        for name, form in forms.items()
+        if name in source.dense and source.dense[name].shape == form.shape
+    }
+    dense.assign(arrays)
+    taken, parts, chunks = [*remaps, *arrays], source.parts, source.chunks
+    with source.reading():
         by_key = [name for name in saved.dynamic_tables if name in remaps and not remaps[name]]
         if by_key:
-            arguments = checkpoint / "dynamic", embed, state.row_optimizer
+            arguments = checkpoint / "dynamic", parts, embed, state.row_optimizer
             dynamic.restore(*arguments, tables=by_key, optimizer_state=False)
-        chunks = table_files.read_index(checkpoint / "tables", saved.num_hosts)
-        with RowWriter(state) as writer:
+        with RowWriter(embed, state.row_optimizer) as writer:
             for name, remap in remaps.items():
                 own = [each for each in chunks if (each.table, each.state) == (name, None)]
                 if name not in by_key:
                     own = [each for each in own if remap or writer.wants(each)]
-                    _copy_rows(writer, name, _saved_rows(checkpoint, name, own), remap)
+                    _copy_rows(writer, name, _saved_rows(source, name, own), remap)
     if not taken:
         raise InputError(f"{checkpoint} has no table or dense array in common with this model.")
-    return WarmStart(str(checkpoint), taken, [k for k in (*features, *variables) if k not in taken])
+    return WarmStart(str(checkpoint), taken, [k for k in (*features, *forms) if k not in taken])
 
 
 Rows = Iterator[tuple[np.ndarray, int, np.ndarray]]
 """Ids, the first column that they have values for, and those values."""
 
 
-def _saved_rows(checkpoint: Path, table: str, chunks: list[table_files.Chunk]) -> Rows:
-    for chunk, values in table_files.read_chunks(checkpoint / "tables", chunks):
+def _saved_rows(source: Checkpoint, table: str, chunks: list[table_files.Chunk]) -> Rows:
+    for chunk, values in table_files.read_chunks(source.path / "tables", chunks):
         yield chunk.ids(), chunk.column, values
-    for part in read_parts(checkpoint / "dynamic"):
+    for part in source.parts:
         if saved := part.tables.get(table):
             if part.owner == 0:  # An offloaded table saves only the rows that were looked up.
                 yield from ((ids, 0, rows) for ids, rows in saved.initial_chunks(table))
-            for records in part.read(checkpoint / "dynamic", saved.rows, saved.record):
+            for records in part.read(source.path / "dynamic", saved.rows, saved.record):
                 yield records["key"].copy(), 0, records["values"][:, : saved.embedding_dim]
 
 
@@ -113,11 +136,18 @@ def _remap(
     table: str,
     saved: TableForm,
     form: TableForm,
-    feature: str,
+    features: list[str],
     old: Transform | None,
     new: Transform | None,
 ) -> Callable[[], np.ndarray] | None:
-    """Checks that a saved table's rows mean something here."""
+    """Checks that a saved table's rows mean something here.
+
+    Args:
+        features: Those that look the table up now. They share one vocabulary.
+
+    Returns:
+        A function that gives the new id of each old one, if they differ.
+    """
 
     def check(what: str, then: object, now: object) -> None:
         if then != now:
@@ -128,18 +158,24 @@ def _remap(
 
     check("kind", saved.kind, form.kind)
     check("embedding_dim", saved.embedding_dim, form.embedding_dim)
-    if old and new:
-        then, now = (next(c for c in t.schema.sparse if c.name == feature) for t in (old, new))
+    then, now = (_column(each, features) for each in (old, new))
+    if old and new and then and now:
         for key in "encoding", "type", "crossed", "boundaries":
             check(key, getattr(then, key), getattr(now, key))
         if now.encoding == "vocabulary":
-            is_same = np.array_equal(old.keys(feature), new.keys(feature))
-            return None if is_same else lambda: _new_ids(old.keys(feature), new.keys(feature))
+            is_same = np.array_equal(old.keys(then.name), new.keys(now.name))
+            return None if is_same else lambda: _new_ids(old.keys(then.name), new.keys(now.name))
         if now.encoding in ("hash", "modulo"):
             check(f"a {now.encoding} of", saved.vocabulary_size, form.vocabulary_size)
     if (form.vocabulary_size or 0) < (saved.vocabulary_size or 0):
         check("vocabulary_size", saved.vocabulary_size, form.vocabulary_size)
     return None
+
+
+def _column(transform: Transform | None, features: list[str]) -> SparseColumn | None:
+    """Returns a column that feeds one of the features. A task may add some that have none."""
+    columns = transform.schema.sparse if transform else ()
+    return next((column for column in columns if column.name in features), None)
 
 
 def _new_ids(old_keys: np.ndarray, new_keys: np.ndarray) -> np.ndarray:

@@ -5,7 +5,10 @@ import numpy as np
 from flax import nnx
 
 import recjax
+from recjax.embeddings.dynamic import saving
+from recjax.embeddings.dynamic.saved_format import read_parts
 from recjax.embeddings.initial_values import initial_rows
+from recjax.storage import Path
 from tests.embeddings import reference
 
 SEED, NUM_IDS, DIM, BATCH_SIZE, RATE = 7, 2000, 4, 24, 0.1
@@ -113,6 +116,10 @@ class Run:
             losses = [wait(pipeline.progress(stream)) for _ in batches]
             self.stats = pipeline.stats()
         return np.array([float(loss) for loss in losses])
+
+    def restore(self, folder, **options):
+        parts = read_parts(Path(folder))
+        saving.restore(Path(folder), parts, self.embed, self.row_optimizer, **options)
 
     def values(self, tables=TABLES):
         """Returns the rows and each optimizer state of every id."""

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from recjax.embeddings.dynamic import saving
 from tests import processes
 from tests.embeddings.dynamic import harness
 
@@ -43,9 +42,13 @@ def test_growing_replicas_equal_numpy_and_each_other(folder):
 
 def test_snapshots_move_between_one_owner_and_two(folder):
     run = harness.Run(cache_fraction=0.1)
-    saving.restore(folder / "from-two", run.embed, run.row_optimizer)
+    run.restore(folder / "from-two")
     restored = {
-        "offloaded": [*results(folder, "from-two"), run.values(["items", "users"])],
+        "offloaded": [
+            *results(folder, "from-two"),
+            *results(folder, "checkpoint"),
+            run.values(["items", "users"]),
+        ],
         "replicas": results(folder, "from-one"),
     }
     for name, copies in restored.items():

@@ -10,6 +10,7 @@ import pytest
 import recjax
 from recjax.embeddings.dynamic import saving
 from recjax.embeddings.dynamic.owners import Owners
+from recjax.storage import Path
 from tests.embeddings.dynamic import harness
 
 DYNAMIC = "items", "users"
@@ -23,7 +24,7 @@ BATCHES = harness.make_batches(24)
 @pytest.fixture(scope="module", params=SETTINGS)
 def saved(request, tmp_path_factory):
     """A run whose snapshot, after 12 steps, is written only after 12 more."""
-    settings, folder = SETTINGS[request.param], tmp_path_factory.mktemp("saved")
+    settings, folder = SETTINGS[request.param], Path(tmp_path_factory.mktemp("saved"))
     run = harness.Run(**settings)
     run.train(BATCHES[:12])
     snapshot, values, stats = saving.snapshot(run.embed), run.values(DYNAMIC), run.stats
@@ -34,7 +35,7 @@ def saved(request, tmp_path_factory):
 
 def restored(saved, *arguments, restore=None, **settings):
     run = harness.Run(*arguments, **saved.settings | settings)
-    saving.restore(saved.folder, run.embed, run.row_optimizer, **restore or {})
+    run.restore(saved.folder, **restore or {})
     return run
 
 
@@ -65,12 +66,11 @@ def test_restores_on_another_mesh_with_another_cache(saved, num_devices, cache_f
 
 def test_restores_into_abstract_tables_of_another_seed(saved):
     run = harness.Run(**saved.settings, options={"abstract": True, "seed": 99})
-    saving.restore(saved.folder, run.embed, run.row_optimizer)
+    run.restore(saved.folder)
     harness.assert_same(run.values(DYNAMIC), saved.values, tolerance=0)
 
 
 def test_restores_the_rows_of_one_table(saved):
-    assert saving.saved_tables(saved.folder) == set(DYNAMIC)
     run = restored(saved, restore={"tables": ["users"], "optimizer_state": False})
     values = run.values(DYNAMIC)
     np.testing.assert_array_equal(values["users"], saved.values["users"])
@@ -81,14 +81,14 @@ def test_restores_the_rows_of_one_table(saved):
 def test_another_kind_of_table_is_refused(saved):
     run = harness.Run(**SETTINGS["offloaded" if saved.run.is_hash else "hash"])
     with pytest.raises(recjax.InputError, match="'items' was saved with kind"):
-        saving.restore(saved.folder, run.embed, run.row_optimizer)
+        run.restore(saved.folder)
 
 
 def test_values_that_are_not_finite_are_not_saved(saved, tmp_path):
     run = restored(saved)
     run.embed.write_rows("users", np.full((1, harness.DIM), np.inf), [3])
     with pytest.raises(FloatingPointError, match="users"):
-        saving.snapshot(run.embed).write(tmp_path)
+        saving.snapshot(run.embed).write(Path(tmp_path))
     assert not list(tmp_path.glob("*.json"))
 
 
@@ -98,7 +98,7 @@ def test_keys_keep_the_owners_that_format_1_gave_them():
 
 
 def newer(data):
-    return json.dumps(json.loads(data) | {"format_version": 2}).encode()
+    return json.dumps(json.loads(data) | {"version": 99}).encode()
 
 
 @pytest.mark.parametrize(
@@ -106,11 +106,10 @@ def newer(data):
     [
         ("part-0.bin", lambda data: data[:-1], "damaged"),
         ("part-0.bin", lambda data: data[:40] + bytes([data[40] ^ 1]) + data[41:], "damaged"),
-        ("part-0.bin", None, "missing"),
         ("part-0.json", lambda data: data[:-9], "damaged"),
-        ("part-0.json", lambda data: data.replace(b'"step": 12', b'"step": 13'), "checksum"),
+        ("part-0.json", lambda data: data.replace(b'"step": 12', b'"step": 13'), "changed"),
         ("part-0.json", None, "missing"),
-        ("part-0.json", newer, "format version 2"),
+        ("part-0.json", newer, "format version 99"),
     ],
 )
 def test_damage_is_named(saved, tmp_path, name, change, message):
@@ -118,4 +117,4 @@ def test_damage_is_named(saved, tmp_path, name, change, message):
     path.write_bytes(change(path.read_bytes())) if change else path.unlink()
     run = harness.Run(**saved.settings, options={"abstract": True})
     with pytest.raises(recjax.InputError, match=f"{name}.*{message}"):
-        saving.restore(path.parent, run.embed, run.row_optimizer)
+        run.restore(path.parent)

@@ -63,7 +63,7 @@ def contents(workdir, step):
             )
             rows = whole[chunk["first_id"] :: chunk["stride"]][:count]
             rows[:, chunk["column"] : chunk["column"] + width] = values.reshape(count, width)
-    parts = read_parts(dynamic := Path(folder / "dynamic"))
+    parts = read_parts(dynamic) if (dynamic := Path(folder / "dynamic")).exists() else []
     for name, table in parts[0].tables.items() if parts else ():
         for kind, record in ("rows", table.record), ("waiting", RECORD):
             found = [

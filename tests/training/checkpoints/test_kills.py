@@ -41,7 +41,8 @@ def in_evaluation(step):
 
 
 def in_save(step, file):
-    return "open", f"*/{step}.orbax-checkpoint-tmp/{file}"
+    folder, name = file.split("/")
+    return "os.rename", f"*/{step}.orbax-checkpoint-tmp/{folder}/.{name}.*"
 
 
 def before_commit(step):

@@ -12,13 +12,15 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from recjax.checkpoints import dense, folder, restoring, table_files
+from recjax.checkpoints import orbax_files, table_files
+from recjax.checkpoints.dense import Dense
+from recjax.checkpoints.manifest import Manifest
 from recjax.checkpoints.row_writer import RowWriter
-from recjax.checkpoints.saving import Saver
 from recjax.errors import InputError
 from recjax.sharding.hardware import Hardware
-from recjax.storage import Path
-from recjax.training.resume.description import Progress
+from recjax.training.resume import restoring
+from recjax.training.resume.description import Progress, dense_of
+from recjax.training.resume.saver import Saver
 from recjax.training.resume.trained_run import TrainedRun, load_run, save_run
 from recjax.training.state import Blueprint
 from recjax.training.workdir import Workdir
@@ -39,7 +41,7 @@ def blueprint(*overrides):
 
 def values_of(state):
     """Reads a state through the collection's own interface, in the form of `contents`."""
-    arrays = {name: np.asarray(each[...]) for name, each in dense.variables(state).items()}
+    arrays = Dense(dense_of(state), state.embed, state.row_optimizer).snapshot()
     for table in "C1", "C2", "C3":
         arrays[table, None] = state.embed.read_rows(table)
         arrays[table, "accumulator"] = state.row_optimizer.read_state(
@@ -103,7 +105,7 @@ def test_another_placement_gets_the_same_values(saved, tmp_path, settings, devic
 def test_a_host_reads_only_the_chunks_of_its_own_shards(saved):
     workdir, _, state = saved
     chunks = table_files.read_index(Workdir(workdir).checkpoint() / "tables", 1)
-    writer = RowWriter(state)
+    writer = RowWriter(state.embed, state.row_optimizer)
     for by_position in writer._buffers.values():  # As if position 1 were this host's only one.
         for position in by_position.keys() - {1} if len(by_position) > 1 else ():
             del by_position[position]
@@ -164,7 +166,7 @@ def cut(path):
         ("checkpoint.json", flip),
         ("checkpoint.json", pathlib.Path.unlink),
         ("d/*", cut),
-        ("manifest.ocdbt", pathlib.Path.unlink),
+        ("**/manifest.ocdbt", pathlib.Path.unlink),
         ("_METADATA", cut),
     ],
 )
@@ -180,15 +182,15 @@ def test_damage_is_named_with_the_way_back(copied, pattern, harm):
 
 def test_dense_values_that_orbax_reads_without_complaint_are_checked_too(saved):
     path = Workdir(saved[0]).checkpoint()
-    checksums = restoring.describe(path).dense_crc32
+    checksums = Manifest.read(path).dense_crc32
     with pytest.raises(InputError, match="its values have changed"):
-        dense.read(path, checksums | {"model.top.layers.0.bias": 0})
+        orbax_files.read(path, checksums | {"model.top.layers.0.bias": 0}, others=["tables"])
 
 
 def test_a_later_format_is_not_called_damage(copied):
     path = copied / "checkpoints" / "0" / "checkpoint.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
-    with pytest.raises(InputError, match=r"has format version 2.*a later one\.$"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
+    with pytest.raises(InputError, match=r"has format version 99.*a later one\.$"):
         load_run(copied)
 
 
@@ -203,7 +205,10 @@ def test_a_later_format_is_not_called_damage(copied):
             "data.categorical=[{count=3, vocabulary_size=[2000, 97, 3], bag_size=[1, 2, 1]}]",
             "table 'C1' is 211 rows of width 6 in .* but 2,000 rows of width 6 here",
         ),
-        ("model.top=[5, 1]", r"array 'model.top.layers.0.bias' is \(4,\) in .* but \(5,\) here"),
+        (
+            "model.top=[5, 1]",
+            r"array 'model.top.layers.0.bias' is float32\[4\] in .* but float32\[5\] here",
+        ),
     ],
 )
 def test_another_model_is_refused(saved, setting, message):
@@ -235,7 +240,7 @@ def test_a_value_that_is_not_finite_is_never_saved(saved, tmp_path, part, caplog
     variable = {
         "rows": state.embed.tables[0],
         "state": state.row_optimizer.states[0][0],
-        "dense": dense.variables(state)["model.top.layers.0.bias"],
+        "dense": state.model.top.layers[0].bias,
     }[part]
     good = variable[...]
     variable.set_value(jax.device_put(np.full(good.shape, np.inf, np.float32), good.sharding))
@@ -254,7 +259,7 @@ def test_a_save_holds_the_values_of_its_own_step(saved, tmp_path, monkeypatch):
     state = restoring.restore(Workdir(saved[0]).checkpoint(), source)
     with Saver(Workdir(tmp_path).checkpoints, source, None) as saver:
         lock = threading.Event()
-        saver._handler._writer.submit(lock.wait, 600)
+        saver._writer.submit(lock.wait, 600)
         saver.save(state, Progress())
         state.embed.write_rows("C1", np.zeros((211, 6)))
         steps_meanwhile = Workdir(tmp_path).steps()
@@ -265,20 +270,7 @@ def test_a_save_holds_the_values_of_its_own_step(saved, tmp_path, monkeypatch):
 
 def test_a_checkpoint_is_never_saved_over(saved):
     with (
-        pytest.raises(InputError, match="Another run has saved step 0"),
+        pytest.raises(InputError, match="already has a checkpoint of step 0"),
         Saver(Workdir(saved[0]).checkpoints, blueprint(BY_HAND), None) as saver,
     ):
         saver.save(saved[2], Progress())
-
-
-def test_in_a_bucket_the_commit_file_makes_a_checkpoint(tmp_path, monkeypatch):
-    monkeypatch.setattr(folder, "is_bucket", lambda path: True)
-    for step in 1, 2, 3, 10, 11:
-        (tmp_path / str(step)).mkdir()
-        (tmp_path / str(step) / ("data" if step == 11 else "commit_success.txt")).touch()
-    (tmp_path / "notes").mkdir()
-    path = Path(tmp_path)
-    assert folder.steps_in(path) == [1, 2, 3, 10]
-    folder.prune(path, keep=1, best_step=2)
-    folder.remove_partial(path)
-    assert {each.name for each in tmp_path.iterdir()} == {"2", "10", "notes"}

@@ -10,14 +10,14 @@ import signal
 
 import pytest
 
-from recjax.checkpoints import restoring
+from recjax.checkpoints.manifest import Manifest
 from recjax.config.loading import config_to_dict
 from recjax.data import prepare
 from recjax.errors import InputError
 from recjax.tasks.metrics import Metrics
 from recjax.training.loop import train
 from recjax.training.observers import Observer
-from recjax.training.resume import changes
+from recjax.training.resume import changes, restoring
 from recjax.training.resume.best import Best
 from recjax.training.resume.description import Progress
 from recjax.training.resume.trained_run import load_run
@@ -263,7 +263,8 @@ def test_the_latest_checkpoint_can_be_the_best_without_a_result(copied):
     folder.result.write_text("")
     for earlier, expected in (logloss + 0.1, "20"), (logloss - 0.1, "16"):
         progress = dataclasses.replace(saved.progress, best=Best("logloss", 16, earlier, 0, 16))
-        dataclasses.replace(saved, progress=progress).write(path)
+        run = dataclasses.replace(saved, progress=progress).to_run()
+        dataclasses.replace(Manifest.read(path), run=run).write(path)
         assert folder.checkpoint("best").name == expected
 
 

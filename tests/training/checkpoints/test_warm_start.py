@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from recjax.checkpoints import dense
 from recjax.config.loading import config_from_dict
 from recjax.embeddings.initial_values import initial_rows
 from recjax.errors import InputError
@@ -127,7 +126,7 @@ def test_rows_follow_their_values_into_a_larger_model(old, tmp_path):
 
     assert new.state.step == 0
     assert new.warm_start.new == ["extra", "bucket", "model.top.layers.0.kernel"]
-    kernels = (dense.snapshot(s)["model.bottom.layers.0.kernel"] for s in (new.state, then.state))
+    kernels = (s.model.bottom.layers[0].kernel[...] for s in (new.state, then.state))
     np.testing.assert_array_equal(*kernels)
 
 

@@ -1,0 +1,57 @@
+"""Lets the hosts learn, on any thread, whether all of them have done their part of a save."""
+
+import itertools
+from collections.abc import Callable
+
+import jax
+import orbax.checkpoint as ocp
+
+from recjax.errors import InputError, TransientError
+
+# JAX's heartbeats notice a host that has died. A live one may take as long as it needs.
+_TIMEOUT_MS = 24 * 3600 * 1000
+_numbers = itertools.count()
+
+
+class Agreement:
+    """A series of barriers that carry errors. All hosts must create theirs in the same order.
+
+    It goes through JAX's coordinator, because a collective on the devices would race with the
+    training step, and a file cannot tell of storage that has failed.
+    """
+
+    def __init__(self) -> None:
+        number = next(_numbers)
+        self._keys = (f"recjax/checkpoint/{number}/{index}" for index in itertools.count())
+
+    def run(self, action: Callable[[], None]) -> None:
+        """Calls `action`, and returns when it has ended on every host.
+
+        Raises:
+            InputError: On every host, if `action` failed on any.
+            TransientError: Likewise, if all of the failures may pass.
+        """
+        if jax.process_count() == 1:
+            return action()
+        try:
+            action()
+        except Exception as error:
+            self._exchange(error)
+            raise
+        for passes, message in sorted(self._exchange(None)):
+            raise (TransientError if passes else InputError)(message)
+
+    def _exchange(self, error: Exception | None) -> list[tuple[bool, str]]:
+        """Returns, for each host that failed, whether that may pass and what it was."""
+        client, key = ocp.multihost.get_jax_distributed_client(), next(self._keys)
+        try:
+            if error:
+                host, passes = jax.process_index(), int(isinstance(error, TransientError))
+                client.key_value_set(f"{key}/{host}", f"{passes}On host {host}: {error}")
+            client.wait_at_barrier(f"{key}-done", _TIMEOUT_MS)
+            failures = [(text[0] == "1", text[1:]) for _, text in client.key_value_dir_get(key)]
+            if failures:  # The coordinator's process must not end before all have read them.
+                client.wait_at_barrier(f"{key}-read", _TIMEOUT_MS)
+        except jax.errors.JaxRuntimeError as lost:
+            raise TransientError("Another host was lost while saving a checkpoint.") from lost
+        return failures
