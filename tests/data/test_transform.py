@@ -77,7 +77,7 @@ def test_moved_folder_and_damage(fitted, tmp_path):
         ("hashes.bin", hashes[::-1], "are damaged"),
         ("hashes.bin", hashes[:8], "cut short"),
         ("transform.json", json.dumps(content | {"moments": {}}).encode(), "was changed"),
-        ("transform.json", json.dumps(content | {"version": 2}).encode(), "format version 2"),
+        ("transform.json", json.dumps(content | {"version": 9}).encode(), "format version 9"),
         ("transform.json", b"{", "not a recjax transform"),
     ]:
         (folder / name).write_bytes(data)
