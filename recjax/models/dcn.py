@@ -8,7 +8,14 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from recjax.errors import InputError
-from recjax.models.layers import MLP, bottom_layers, check_inputs, concatenate, logit_layers
+from recjax.models.layers import (
+    MLP,
+    as_logits,
+    bottom_layers,
+    check_inputs,
+    concatenate,
+    logit_layers,
+)
 
 
 class CrossLayer(nnx.Module):
@@ -44,6 +51,7 @@ class DLRMDCNv2(nnx.Module):
         top: Sequence[int],
         cross_layers: int,
         cross_rank: int,
+        num_labels: int = 1,
         dropout: float = 0.0,
         dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
@@ -54,12 +62,15 @@ class DLRMDCNv2(nnx.Module):
             )
         self.feature_names = tuple(feature_dims)
         self._inputs = num_dense, tuple(feature_dims.items())
-        self.bottom = MLP(bottom_layers(num_dense, bottom), dtype=dtype, rngs=rngs)
+        bottom = bottom_layers(num_dense, bottom)
+        self.bottom = MLP(bottom, dtype=dtype, rngs=rngs)
         width = bottom[-1] + sum(feature_dims.values())
         self.crosses = nnx.List(
             CrossLayer(width, cross_rank, dtype=dtype, rngs=rngs) for _ in range(cross_layers)
         )
-        self.top = MLP(logit_layers(width, top), dropout=dropout, dtype=dtype, rngs=rngs)
+        self.top = MLP(
+            logit_layers(width, top, num_labels), dropout=dropout, dtype=dtype, rngs=rngs
+        )
 
     def __call__(
         self,
@@ -73,4 +84,4 @@ class DLRMDCNv2(nnx.Module):
         x = x0 = concatenate(jax.nn.relu(self.bottom(dense)), activations, self.feature_names)
         for cross in self.crosses:
             x = cross(x0, x)
-        return self.top(x, dropout_key)[:, 0].astype(jnp.float32)
+        return as_logits(self.top(x, dropout_key))

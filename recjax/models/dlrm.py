@@ -11,17 +11,26 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from recjax.errors import InputError
-from recjax.models.layers import MLP, bottom_layers, check_inputs, concatenate, logit_layers
+from recjax.models.layers import (
+    MLP,
+    as_logits,
+    bottom_layers,
+    check_inputs,
+    common_width,
+    concatenate,
+    logit_layers,
+)
 
 
 class DLRM(nnx.Module):
     """A bottom MLP on the dense features, an interaction with the embeddings, and a top MLP.
 
     Args:
-        num_dense: The number of dense features.
+        num_dense: The number of dense features. With none there is no bottom MLP.
         feature_dims: Each feature's embedding width, in the order that they interact in.
         bottom: The bottom layers' widths. For `dot`, the last is that of every embedding.
         top: The top layers' widths, ending in 1.
+        num_labels: The last layer has one output for each label.
         interaction: `dot` gives the top MLP the bottom's vector and then the products of all pairs
             of vectors, in the original's order: (1, 0), (2, 0), (2, 1) and so on, where 0 is the
             bottom's. It has reverse-mode derivatives only. `cat` gives all vectors side by side.
@@ -37,6 +46,7 @@ class DLRM(nnx.Module):
         *,
         bottom: Sequence[int],
         top: Sequence[int],
+        num_labels: int = 1,
         interaction: Literal["dot", "cat"] = "dot",
         self_interaction: bool = False,
         dropout: float = 0.0,
@@ -47,20 +57,20 @@ class DLRM(nnx.Module):
         self._inputs = num_dense, tuple(feature_dims.items())
         self.interaction = interaction
         self.self_interaction = self_interaction
-        self.bottom = MLP(bottom_layers(num_dense, bottom), dtype=dtype, rngs=rngs)
+        bottom = bottom_layers(num_dense, bottom)
+        self.bottom = MLP(bottom, dtype=dtype, rngs=rngs)
+        self._num_vectors = len(feature_dims) + bool(num_dense)
         if interaction == "dot":
-            for name, dim in feature_dims.items():
-                if dim != bottom[-1]:
-                    raise InputError(
-                        f"The dot interaction needs vectors of one width, but feature {name!r} has "
-                        f"{dim} and the last bottom layer {bottom[-1]}. Match them, or use 'cat'."
-                    )
-            width = bottom[-1] + len(_pairs(len(feature_dims) + 1, self_interaction)[0])
+            first = ("the last bottom layer", bottom[-1]) if num_dense else None
+            common_width("The dot interaction", feature_dims, first, "Match them, or use 'cat'.")
+            width = bottom[-1] + len(_pairs(self._num_vectors, self_interaction)[0])
         elif interaction == "cat":
             width = bottom[-1] + sum(feature_dims.values())
         else:
             raise InputError(f"The interaction must be 'dot' or 'cat', not {interaction!r}.")
-        self.top = MLP(logit_layers(width, top), dropout=dropout, dtype=dtype, rngs=rngs)
+        self.top = MLP(
+            logit_layers(width, top, num_labels), dropout=dropout, dtype=dtype, rngs=rngs
+        )
 
     def __call__(
         self,
@@ -71,15 +81,16 @@ class DLRM(nnx.Module):
     ) -> jax.Array:
         """Returns `float32[batch]` logits for `[batch, num_dense]` and `{name: [batch, dim]}`.
 
-        Dropout happens only with a `dropout_key`; NNX's `train()` and `eval()` do not switch it.
+        With several labels the logits are `[batch, labels]`. Dropout happens only with a
+        `dropout_key`; NNX's `train()` and `eval()` do not switch it.
         """
         check_inputs(dense, activations, *self._inputs)
         bottom = jax.nn.relu(self.bottom(dense))
         x = concatenate(bottom, activations, self.feature_names)
         if self.interaction == "dot":
-            vectors = x.reshape(len(x), -1, bottom.shape[1])
+            vectors = x.reshape(len(x), self._num_vectors, -1)
             x = jnp.concatenate([bottom, pair_products(vectors, self.self_interaction)], axis=1)
-        return self.top(x, dropout_key)[:, 0].astype(jnp.float32)
+        return as_logits(self.top(x, dropout_key))
 
 
 def _pairs(num_vectors: int, diagonal: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -133,6 +133,18 @@ def test_inputs_that_do_not_suit_the_model_are_named(kind, options):
             model(dense, vectors)
 
 
-def test_dlrm_without_dense_features_points_to_wide_and_deep():
-    with pytest.raises(recjax.InputError, match="use WideDeep"):
-        recjax.DLRM(0, DIMS, bottom=[4], top=[1], rngs=nnx.Rngs(0))
+def test_dlrm_without_dense_features_has_only_the_embeddings_products():
+    model = recjax.DLRM(0, DIMS, bottom=[9], top=[1], num_labels=2, rngs=nnx.Rngs(0))
+    pairs = [(VECTORS[i] * VECTORS[j]).sum(axis=1) for i, j in ("ba", "ca", "cb")]
+    expected = mlp(model.top, np.column_stack(pairs))
+    np.testing.assert_allclose(model(DENSE[:, :0], VECTORS), expected, atol=1e-5)
+    assert expected.shape == (6, 2)
+
+
+def test_wide_features_have_a_weight_for_each_label_or_one_for_all():
+    model = build(recjax.WideDeep, wide=["v", "w"], num_labels=2)
+    wide = {"v": DENSE[:, :1], "w": DENSE[:, 1:]}
+    expected = mlp(model.top, np.hstack([DENSE, SIDE_BY_SIDE])) + wide["v"] + wide["w"]
+    np.testing.assert_allclose(model(DENSE, VECTORS | wide), expected, atol=1e-5)
+    with pytest.raises(recjax.InputError, match="a width of 2, one weight for each label"):
+        model(DENSE, VECTORS | wide | {"v": DENSE})
