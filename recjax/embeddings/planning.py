@@ -131,6 +131,8 @@ def plan_tables(
     target: str | Hardware | Sequence[jax.Device] | None = None,
     reserved_bytes: int = 0,
     cache_fraction: float | Literal["auto"] = 1.0,
+    microbatches: int = 1,
+    clip_norm: float | None = None,
 ) -> Plan:
     """Places the tables of `features`, without allocating anything.
 
@@ -143,12 +145,17 @@ def plan_tables(
         cache_fraction: Below 1, hash tables and tables with more rows than a batch looks up are
             offloaded to the hosts, and the devices hold this share of their rows. `auto` takes
             the largest of 1, 1/2, 1/4 and so on that fits.
+        microbatches: The parts of a batch whose `RowGradients` are added up for one update.
+        clip_norm: Any number, if a step clips or otherwise forms `RowGradients`.
 
     Returns:
         The best plan or, if none fits, the one that comes nearest, which a collection refuses.
     """
     if not isinstance(sharding, ShardingConfig | None):
         raise InputError(f"sharding takes a ShardingConfig(strategy=...), not {sharding!r}.")
+    if not isinstance(microbatches, int) or microbatches < 1:
+        raise InputError(f"microbatches is {microbatches!r}; give a whole number, 1 or more.")
+    batch_size = -(-batch_size // microbatches)
     if isinstance(target, str):
         target = Hardware.named(target)
     elif not isinstance(target, Hardware):
@@ -165,7 +172,13 @@ def plan_tables(
         shapes = table_shapes(features, hardware.platform, offloaded=names, cache_fraction=fraction)
         config = _with_pools(sharding or ShardingConfig(), shapes)
         plan = make_plan(
-            shapes, hardware, config, batch_size=batch_size, reserved_bytes=reserved_bytes
+            shapes,
+            hardware,
+            config,
+            batch_size=batch_size,
+            reserved_bytes=reserved_bytes,
+            microbatches=microbatches,
+            clips=clip_norm is not None,
         )
         return dataclasses.replace(plan, placements=tuple(map(_explained, plan.placements)))
 

@@ -95,6 +95,21 @@ class Costs:
 
 
 @dataclasses.dataclass(frozen=True)
+class SumCosts:
+    """What the `PartialSums` of one update ask of each device.
+
+    Attributes:
+        num_held: The rows that it has sums for, padding included.
+        num_delivered: The rows that reach its kernel at once.
+        exchange_bytes: As in `Costs`, for the whole update.
+    """
+
+    num_held: int
+    num_delivered: int
+    exchange_bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Exchange(abc.ABC):
     """The traffic of one stack for one shape of batch.
 
@@ -140,6 +155,10 @@ class Exchange(abc.ABC):
 
     @abc.abstractmethod
     def costs(self) -> Costs: ...
+
+    @abc.abstractmethod
+    def sum_costs(self, microbatches: int, deliveries: int) -> SumCosts:
+        """Returns the costs of delivering the partial sums of several lookups, several times."""
 
     @property
     def owner_shape(self) -> tuple[int, tuple[int, ...]]:

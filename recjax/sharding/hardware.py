@@ -60,8 +60,7 @@ class Hardware:
         device = mesh.local_devices[0]
         hbm_bytes: int | None
         if device.platform == "cpu":
-            host_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-            hbm_bytes = host_bytes // len(mesh.local_devices)
+            hbm_bytes = host_memory_bytes() // len(mesh.local_devices)
         else:
             hbm_bytes = (device.memory_stats() or {}).get("bytes_limit")
         return cls(f"{mesh.size} x {device.device_kind}", device.platform, mesh.size, hbm_bytes)
@@ -86,6 +85,11 @@ class Hardware:
             raise InputError(f"Unknown slice {target!r}. Choose from {', '.join(slices)}.")
         return slices[name]
 
+    @property
+    def is_present(self) -> bool:
+        """Whether `of` described it, as opposed to `named`."""
+        return " x " in self.name
+
     def larger(self) -> Iterator["Hardware"]:
         """Yields the larger sets of the same accelerator, smallest first; none for CPUs."""
         generation = self.name.partition("-")[0]
@@ -95,6 +99,11 @@ class Hardware:
             for power in range(self.num_devices.bit_length(), 11):
                 name = re.sub(r"\d+", str(2**power), self.name, count=1)
                 yield dataclasses.replace(self, name=name, num_devices=2**power)
+
+
+def host_memory_bytes() -> int:
+    """Returns the physical memory of this machine."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def _gpus(count: int, gib: int) -> Hardware:

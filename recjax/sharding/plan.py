@@ -119,6 +119,8 @@ class Plan:
         batch_size: The global batch that it was chosen for; any other works too.
         wire_dtype: What vectors and their gradients are sent as.
         reserved_bytes: Memory per device that the dense model needs.
+        microbatches: How many such batches make one update.
+        clips: Whether the gradients are clipped. Like microbatches, that needs `RowGradients`.
     """
 
     hardware: Hardware
@@ -128,6 +130,12 @@ class Plan:
     placements: tuple[Placement, ...]
     wire_dtype: WireDtype = "float32"
     reserved_bytes: int = 0
+    microbatches: int = 1
+    clips: bool = False
+
+    @property
+    def has_row_gradients(self) -> bool:
+        return self.clips or self.microbatches > 1
 
     @property
     def local_batch_size(self) -> int:

@@ -1,6 +1,7 @@
 """Turns tables, hardware and a user's wishes into a plan."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -24,17 +25,19 @@ def make_plan(
     *,
     batch_size: int,
     reserved_bytes: int = 0,
+    microbatches: int = 1,
+    clips: bool = False,
 ) -> Plan:
     """Returns the best plan that `config` allows or, if none fits, the one that comes nearest.
 
     Args:
-        batch_size: The global batch.
-        reserved_bytes: Memory per device to leave to the dense model.
+        batch_size, reserved_bytes, microbatches, clips: As in `Plan`.
     """
     if batch_size < 1:
         raise InputError(f"batch_size is {batch_size}; give the samples of a global batch.")
     data_size, model_size = mesh_shape(hardware.num_devices, config.model_parallel)
     empty = Plan(hardware, data_size, model_size, batch_size, (), config.wire_dtype, reserved_bytes)
+    empty = dataclasses.replace(empty, microbatches=microbatches, clips=clips)
     by_hand = requested_positions(config, tables, model_size)
     rest = [table for table in tables if table.name not in by_hand]
     requested: Deal = {name: (positions, "as requested") for name, positions in by_hand.items()}
@@ -93,6 +96,10 @@ def _best(plans: list[Plan]) -> Plan:
     fitting = [(figures, plan) for figures, plan in rated if figures.fits]
     if not fitting:
         return min(rated, key=lambda pair: pair[0].hbm_bytes)[1]
+    if plans[0].has_row_gradients and plans[0].hardware.platform == "cpu":
+        # A plan decides a CPU run's bits. These stay as they were before row gradients counted.
+        plain = functools.partial(dataclasses.replace, microbatches=1, clips=False)
+        fitting = [(estimate(plain(plan)), plan) for _, plan in fitting]
     least_work = min(figures.work for figures, _ in fitting)
     close = [pair for pair in fitting if pair[0].work <= _CLOSE_WORK * least_work]
     return min(close, key=lambda pair: (pair[0].exchange_bytes, pair[0].work))[1]

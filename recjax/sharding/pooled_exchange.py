@@ -17,6 +17,7 @@ from recjax.sharding.exchange import (
     PartialSums,
     Residuals,
     RowOps,
+    SumCosts,
     all_to_all,
     sum_distinct,
 )
@@ -73,6 +74,14 @@ class PooledExchange(Exchange):
             temporary_bytes=2 * one_way + gathered,
             num_row_visits=(1 + self.data_size) * num_ids,
         )
+
+    def sum_costs(self, microbatches: int, deliveries: int) -> SumCosts:
+        num_ids = self.model_size * self.batch_size * sum(self._slot_sizes)
+        held = microbatches * min(num_ids, self.stack.rows_per_shard)
+        delivered = self.data_size * held
+        gathered = delivered * (8 + self.wire_bytes_per_vector) if self.data_size > 1 else 0
+        lookups = microbatches * dataclasses.replace(self, data_size=1).costs().exchange_bytes
+        return SumCosts(held, delivered, lookups + deliveries * gathered)
 
     @property
     def owner_shape(self) -> tuple[int, tuple[int, ...]]:

@@ -14,6 +14,7 @@ from recjax.sharding.exchange import (
     PartialSums,
     Residuals,
     RowOps,
+    SumCosts,
     sum_distinct,
 )
 from recjax.sharding.mesh import ALL_AXES
@@ -66,6 +67,15 @@ class ReplicatedExchange(Exchange):
             visits = 2 * num_ids + self.stack.rows_per_shard
             return Costs(self._dense_bytes, 2 * self._dense_bytes, visits)
         return Costs(self._gathered_bytes, self._gathered_bytes, (1 + self._num_devices) * num_ids)
+
+    def sum_costs(self, microbatches: int, deliveries: int) -> SumCosts:
+        num_rows = self.stack.rows_per_shard
+        held = microbatches * min(self.batch_size * sum(self.bag_sizes), num_rows)
+        if self._all_reduces:
+            return SumCosts(held, num_rows, deliveries * self._dense_bytes)
+        delivered = self._num_devices * held
+        gathered = delivered * (8 + self.wire_bytes_per_vector) if self._num_devices > 1 else 0
+        return SumCosts(held, delivered, deliveries * gathered)
 
     @property
     def _num_devices(self) -> int:

@@ -25,6 +25,7 @@ from recjax.sharding.exchange import (
     PartialSums,
     Residuals,
     RowOps,
+    SumCosts,
     all_to_all,
 )
 from recjax.sharding.mesh import ALL_AXES, DATA
@@ -142,6 +143,15 @@ class RowExchange(Exchange):
             num_row_visits=2 * num_ids + (1 + self.data_size) * num_slots,
             num_sorted_ids=num_ids,
         )
+
+    def sum_costs(self, microbatches: int, deliveries: int) -> SumCosts:
+        num_ids = self.batch_size * sum(self.bag_sizes)
+        held = microbatches * min(num_ids, self.model_size * self.stack.rows_per_shard)
+        num_slots = self.model_size * self.capacity
+        lookup = num_slots * (4 + self.wire_bytes_per_vector)
+        # The buffers are one microbatch's, so a delivery takes up to a round for each.
+        sent = lookup + deliveries * (self.costs().exchange_bytes - lookup)
+        return SumCosts(held, self.data_size * num_slots, microbatches * sent)
 
     @property
     def owner_shape(self) -> tuple[int, tuple[int, ...]]:

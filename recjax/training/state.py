@@ -19,6 +19,7 @@ from recjax.sharding.hardware import Hardware
 from recjax.sharding.mesh import create_mesh, replicated_sharding
 from recjax.sharding.plan import Plan
 from recjax.tasks.model_config import Model, build_model
+from recjax.training.sizing.dense_memory import dense_bytes
 
 
 class TrainState(nnx.Module):
@@ -73,14 +74,17 @@ class Blueprint:
     def plan(self, hardware: Hardware) -> Plan:
         """Places the tables in the memory that the dense model leaves."""
         deep, wide = self.specs()
-        batch_size = -(-self.config.train.batch_size // self.config.train.microbatches)
+        train = self.config.train
+        local_batch_size = -(-train.batch_size // (train.microbatches * hardware.num_devices))
         return plan_tables(
             deep + wide,
-            batch_size=batch_size,
+            batch_size=train.batch_size,
             sharding=self.config.sharding,
             target=hardware,
-            reserved_bytes=self._dense_bytes(-(-batch_size // hardware.num_devices)),
+            reserved_bytes=self._dense_bytes(local_batch_size),
             cache_fraction=self.config.embeddings.cache_fraction,
+            microbatches=train.microbatches,
+            clip_norm=train.clip_norm,
         )
 
     def create_state(
@@ -130,9 +134,21 @@ class Blueprint:
         return state
 
     def _dense_bytes(self, local_batch_size: int) -> int:
-        """Estimates the parameters, their optimizer state, and what a step keeps of each layer."""
+        """Estimates what the dense model and its passes take of each device."""
+
+        def rows(*shape: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((local_batch_size, *shape), np.float32)
+
+        def loss(model: Model, activations: dict[str, jax.Array], dense: jax.Array) -> jax.Array:
+            return model(dense, activations, dropout_key=jax.random.key(0)).sum()
+
+        deep, wide = self.specs()
         model, optimizer = nnx.eval_shape(self.dense_parts)
-        weights = jax.tree.leaves(nnx.state(model))
-        stored = sum(leaf.size for leaf in weights + jax.tree.leaves(nnx.state(optimizer)))
-        per_sample = sum(weight.shape[0] for weight in weights if weight.ndim == 2)
-        return 4 * (stored + local_batch_size * per_sample)
+        return dense_bytes(
+            loss,
+            model,
+            optimizer,
+            {feature.name: rows(feature.table.embedding_dim) for feature in deep + wide},
+            rows(self.num_dense),
+            microbatches=self.config.train.microbatches,
+        )

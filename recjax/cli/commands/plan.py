@@ -56,6 +56,7 @@ def main(argv: list[str]) -> None:
     else:
         _show(plan, facts)
     check_fit(plan, fit.advise(config, plan, facts["smallest_fit"]))
+    fit.warn_of_host_memory(config, plan)
 
 
 def _show(plan: "Plan", facts: dict[str, Any]) -> None:
@@ -71,5 +72,10 @@ def _show(plan: "Plan", facts: dict[str, Any]) -> None:
         print(f"{label:<24}{format_bytes(facts[key]):>12}{found:>12}".rstrip())
     for kind, each in compiled.get("collectives", {}).items():
         print(f"{each['count']} x {kind}".ljust(36) + f"{format_bytes(each['bytes']):>12}")
+    if facts["key_map_bytes"]:
+        print("\nOn all hosts together, once all stated keys have come")
+        print(f"{'Key maps':<24}{format_bytes(facts['key_map_bytes']):>12}")
+    if facts["offloaded_bytes"]:
+        print(f"{'Offloaded rows':<24}{format_bytes(facts['offloaded_bytes']):>12}")
     if facts["fits"] and limit:
         print(f"\nIt fits in the {format_bytes(limit)} of each device.")

@@ -1,13 +1,17 @@
 """Whether a run fits on some hardware and, if not, what it would fit on."""
 
 import contextlib
+import logging
 from typing import Any
 
+import jax
+
 from recjax.config.run import RunConfig
+from recjax.display import format_bytes
 from recjax.embeddings.planning import OFFLOAD_ADVICE
 from recjax.errors import InputError
-from recjax.sharding.estimate import check_fit, estimate
-from recjax.sharding.hardware import Hardware
+from recjax.sharding.estimate import check_fit, estimate, estimate_hosts
+from recjax.sharding.hardware import Hardware, host_memory_bytes
 from recjax.sharding.plan import Plan
 from recjax.training.state import Blueprint
 
@@ -26,6 +30,24 @@ def require_fit(blueprint: Blueprint, hardware: Hardware) -> None:
     plan = blueprint.plan(hardware)
     if not estimate(plan).fits:
         check_fit(plan, advise(blueprint.config, plan, _smallest_fit(blueprint, hardware)))
+    warn_of_host_memory(blueprint.config, plan)
+
+
+def warn_of_host_memory(config: RunConfig, plan: Plan) -> None:
+    """Warns if these hosts cannot hold all stated keys. That is no error: fewer may come."""
+    hosts = estimate_hosts(plan)
+    if not hosts.key_map_bytes or not plan.hardware.is_present:
+        return
+    needed = hosts.key_map_bytes + (0 if config.embeddings.offload_dir else hosts.offloaded_bytes)
+    if plan.hardware.platform == "cpu":
+        needed += plan.hardware.num_devices * estimate(plan).hbm_bytes
+    if (per_host := needed // jax.process_count()) > host_memory_bytes():
+        logging.getLogger(__name__).warning(
+            "Once all stated keys have come, a host needs up to %s of memory, and this one has %s. "
+            "Use more hosts, embeddings.max_rows, or for offloaded rows embeddings.offload_dir.",
+            format_bytes(per_host),
+            format_bytes(host_memory_bytes()),
+        )
 
 
 def advise(config: RunConfig, plan: Plan, smallest_fit: str | None) -> str:
@@ -47,7 +69,7 @@ def advise(config: RunConfig, plan: Plan, smallest_fit: str | None) -> str:
 
 def describe_fit(blueprint: Blueprint, plan: Plan) -> dict[str, Any]:
     """Returns a plan and its estimate as JSON values."""
-    figures = estimate(plan)
+    figures, hosts = estimate(plan), estimate_hosts(plan)
     return {
         "target": plan.hardware.name,
         "devices": plan.hardware.num_devices,
@@ -58,6 +80,8 @@ def describe_fit(blueprint: Blueprint, plan: Plan) -> dict[str, Any]:
         "table_bytes_per_device": figures.table_bytes,
         "exchange_bytes_per_device": figures.exchange_bytes,
         "missing_bytes_per_device": figures.missing_bytes,
+        "key_map_bytes": hosts.key_map_bytes,
+        "offloaded_bytes": hosts.offloaded_bytes,
         "smallest_fit": None if figures.fits else _smallest_fit(blueprint, plan.hardware),
         "tables": [
             {
