@@ -11,15 +11,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from recjax.errors import InputError
-from recjax.models.layers import (
-    MLP,
-    as_logits,
-    bottom_layers,
-    check_inputs,
-    common_width,
-    concatenate,
-    logit_layers,
-)
+from recjax.models.inputs import as_logits, check_inputs, common_width, concatenate
+from recjax.models.layers import MLP, bottom_layers, logit_layers
 
 
 class DLRM(nnx.Module):

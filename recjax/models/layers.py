@@ -1,21 +1,84 @@
-"""What the models share."""
+"""The stacks of linear layers that the models share."""
 
 import itertools
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from recjax.errors import InputError, suggest
+from recjax.errors import InputError
+
+DType = Literal["float32", "bfloat16"]
+"""What a model's matrix products compute in. Its parameters and logits are always `float32`."""
+
+
+def linear(
+    num_in: int, num_out: int, *, use_bias: bool = True, dtype: DType = "float32", rngs: nnx.Rngs
+) -> nnx.Linear:
+    """Returns a layer with Xavier-normal weights and a bias that starts at 0."""
+    if min(num_in, num_out) < 1:
+        raise InputError(f"A layer needs 1 or more inputs and outputs; got {num_in} and {num_out}.")
+    init = nnx.initializers.normal((2 / (num_in + num_out)) ** 0.5)
+    return nnx.Linear(
+        num_in, num_out, use_bias=use_bias, kernel_init=init, dtype=jnp.dtype(dtype), rngs=rngs
+    )
+
+
+class Tower(nnx.Module):
+    """Hidden layers, each linear, then batch norm, ReLU and dropout; and perhaps an output layer.
+
+    NNX's `train()` and `eval()` switch its dropout and its batch norm.
+
+    Args:
+        hidden: The hidden layers' widths; there may be none.
+        num_out: The width of a last layer that is only linear. By default there is none.
+
+    Attributes:
+        width: That of its result.
+    """
+
+    def __init__(
+        self,
+        num_in: int,
+        hidden: Sequence[int],
+        num_out: int | None = None,
+        *,
+        dropout: float = 0.0,
+        batch_norm: bool = False,
+        dtype: DType = "float32",
+        rngs: nnx.Rngs,
+    ) -> None:
+        _check_dropout(dropout)
+        sizes = num_in, *hidden
+        self.width = num_out or sizes[-1]
+        # Batch norm would cancel a bias, and Adam would then move it by rounding errors alone.
+        self.layers = nnx.List(
+            linear(*pair, use_bias=not batch_norm, dtype=dtype, rngs=rngs)
+            for pair in itertools.pairwise(sizes)
+        )
+        self.norms = nnx.List(
+            nnx.BatchNorm(size, momentum=0.9, dtype=jnp.dtype(dtype), rngs=rngs)
+            for size in (hidden if batch_norm else ())
+        )
+        self.dropout = nnx.Dropout(dropout, rngs=rngs) if dropout and hidden else None
+        self.output = linear(sizes[-1], num_out, dtype=dtype, rngs=rngs) if num_out else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """Maps `[batch, num_in]` to `float32[batch, width]`."""
+        for index, layer in enumerate(self.layers):
+            x = layer(x)
+            x = jax.nn.relu(self.norms[index](x) if self.norms else x)
+            x = self.dropout(x) if self.dropout else x
+        return (self.output(x) if self.output else x).astype(jnp.float32)
 
 
 class MLP(nnx.Module):
-    """Linear layers with a ReLU, and then dropout, between them. The last layer has neither.
+    """DLRM's linear layers, with a ReLU and then dropout between them; the last has neither.
 
-    Weights start as in DLRM: normal with variance `2 / (in + out)`, and biases with `1 / out`.
+    Weights start normal with variance `2 / (in + out)`, and biases with `1 / out`.
 
     Args:
         sizes: The input's width and then each layer's; `[0]` has no input and no layers.
@@ -32,8 +95,7 @@ class MLP(nnx.Module):
     ) -> None:
         if list(sizes) != [0] and (len(sizes) < 2 or min(sizes) < 1):
             raise InputError(f"An MLP needs an input and layers of width 1 or more; got {sizes}.")
-        if not 0 <= dropout < 1:
-            raise InputError(f"dropout must be at least 0 and below 1; got {dropout}.")
+        _check_dropout(dropout)
         self.dropout = dropout
         self.dtype = jnp.dtype(dtype)
         self.layers = nnx.List(
@@ -62,57 +124,16 @@ class MLP(nnx.Module):
         return last(x)
 
 
-def check_inputs(
-    dense: jax.Array,
-    activations: Mapping[str, jax.Array],
-    num_dense: int,
-    dims: Iterable[tuple[str, int | None]],
-) -> None:
-    """Raises `InputError` unless each feature has `dim` numbers a sample; `None` is any number."""
-    if dense.ndim != 2 or dense.shape[1] != num_dense:
-        raise InputError(f"The dense features must be [batch, {num_dense}]; got {dense.shape}.")
-    if not isinstance(activations, Mapping):
-        raise InputError(
-            f"The activations must be a dict, not {type(activations).__name__}. A lookup "
-            "returns two things: activations, route = embed(ids)."
-        )
-    for name, dim in dims:
-        if name not in activations:
-            raise InputError(f"There are no activations of {name!r}. {suggest(name, activations)}")
-        shape = activations[name].shape
-        if shape[0] != len(dense) or dim not in (None, math.prod(shape[1:])):
-            raise InputError(
-                f"The activations of {name!r} have shape {shape}, but the model needs "
-                f"{(len(dense), dim or 1)}."
-            )
+def _check_dropout(dropout: float) -> None:
+    if not 0 <= dropout < 1:
+        raise InputError(f"dropout must be at least 0 and below 1; got {dropout}.")
 
 
-def concatenate(
-    dense: jax.Array, activations: Mapping[str, jax.Array], names: Sequence[str]
-) -> jax.Array:
-    """Returns `dense` and then the activations of `names` side by side, in the dtype of `dense`."""
-    vectors = [activations[name].reshape(len(dense), -1).astype(dense.dtype) for name in names]
-    return jnp.concatenate([dense, *vectors], axis=1)
-
-
-def common_width(
-    user: str,
-    feature_dims: Mapping[str, int],
-    first: tuple[str, int] | None = None,
-    advice: str = "Give their tables the same dim.",
-) -> int:
-    """Returns the width of all features and of `first`, a name and a width, if they have one."""
-    widths = [(f"feature {name!r}", dim) for name, dim in feature_dims.items()]
-    if not widths and not first:
-        raise InputError(f"{user} needs at least one sparse feature.")
-    other, width = first or widths[0]
-    for name, dim in widths:
-        if dim != width:
-            raise InputError(
-                f"{user} needs vectors of one width, but {name} has {dim} and {other} {width}. "
-                + advice
-            )
-    return width
+def check_positive(**counts: int) -> None:
+    """Raises `InputError` for a setting below 1."""
+    for name, count in counts.items():
+        if count < 1:
+            raise InputError(f"{name} must be 1 or more; got {count}.")
 
 
 def bottom_layers(num_dense: int, sizes: Sequence[int]) -> tuple[int, ...]:
@@ -125,28 +146,3 @@ def logit_layers(num_inputs: int, sizes: Sequence[int], num_labels: int) -> tupl
     if not sizes or sizes[-1] != 1:
         raise InputError(f"The top layers must end in a width of 1, the logit; got {list(sizes)}.")
     return num_inputs, *sizes[:-1], num_labels
-
-
-def as_logits(outputs: jax.Array) -> jax.Array:
-    """Returns `[batch, labels]` outputs as `float32`, and as `[batch]` if there is one label."""
-    return (outputs[:, 0] if outputs.shape[1] == 1 else outputs).astype(jnp.float32)
-
-
-def add_wide(
-    outputs: jax.Array, activations: Mapping[str, jax.Array], names: Sequence[str]
-) -> jax.Array:
-    """Adds the wide features' weights to `[batch, labels]` outputs, and returns the logits.
-
-    With several labels, a feature has one weight for each label, or one for all.
-    """
-    outputs, num_labels = outputs.astype(jnp.float32), outputs.shape[1]
-    if num_labels == 1:
-        return concatenate(outputs, activations, names).sum(axis=1)
-    for name in names:
-        if (shape := activations[name].shape)[1:] not in ((1,), (num_labels,)):
-            raise InputError(
-                f"The wide feature {name!r} has activations of shape {shape}. Give its table a "
-                f"width of {num_labels}, one weight for each label, or of 1."
-            )
-        outputs += activations[name].astype(jnp.float32)
-    return outputs

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from recjax.models.layers import MLP, add_wide, check_inputs, concatenate, logit_layers
+from recjax.models.inputs import add_wide, check_inputs, concatenate
+from recjax.models.layers import MLP, logit_layers
 
 
 class WideDeep(nnx.Module):
