@@ -13,10 +13,10 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recjax.data import hashing
+from recjax.data import hashing, spellings
 from recjax.data.schema import ValueType
 
-TEXT = pa.large_string()
+TEXT = spellings.TEXT
 
 _ZEROS = 0x3030303030303030
 _BOOLEANS = ("false", "False", "FALSE", "true", "True", "TRUE")
@@ -56,7 +56,7 @@ def clean(texts: pa.Array, missing: tuple[str, ...]) -> pa.Array:
 
 
 def numbers(array: pa.Array, missing: tuple[str, ...]) -> Values:
-    """Returns `float64` values. NaN counts as missing, and infinity as wrong."""
+    """Returns `float64` values, times as Unix seconds. NaN is missing, and infinity wrong."""
     if array.null_count == len(array):
         values, bad = np.full(len(array), np.nan), np.zeros(len(array), bool)
     elif is_numeric(array):
@@ -66,7 +66,9 @@ def numbers(array: pa.Array, missing: tuple[str, ...]) -> Values:
         array = clean(array, missing)
         parsed = pl.Series(array).cast(pl.Float64, strict=False).to_arrow()
         values = parsed.to_numpy(zero_copy_only=False)
-        bad = np.isinf(values) | (_nulls(parsed) & ~_nulls(array))
+        if parsed.null_count > array.null_count:
+            values = np.where(_nulls(parsed), spellings.seconds(array), values)
+        bad = np.isinf(values) | (_nulls(parsed) & ~_nulls(array) & np.isnan(values))
     absent = np.isnan(values)
     if missing:
         absent |= np.isin(values, _missing_numbers(missing))
@@ -76,7 +78,8 @@ def numbers(array: pa.Array, missing: tuple[str, ...]) -> Values:
 def keys(array: pa.Array, kind: ValueType, missing: tuple[str, ...], *, rules: int = 1) -> Values:
     """Returns `int64` keys: integers as they are, and for the kind `text` a hash of all else.
 
-    `rules` is the schema's `key_rules`.
+    Under `rules` 1, the schema's `key_rules`, fractions, exponents and times are hashed as they are
+    spelt.
     """
     if kind == "hex":
         return _hex_keys(array, missing)
@@ -88,8 +91,12 @@ def keys(array: pa.Array, kind: ValueType, missing: tuple[str, ...], *, rules: i
         else:
             values = array.to_numpy(zero_copy_only=False).astype(np.int64, copy=False)
         result = Values(values, _nulls(array), np.zeros(len(array), bool))
-    else:
+    elif rules == 1:
         result = _text_keys(clean(array, missing), kind)
+    else:
+        texts, rounded = spellings.respell(clean(array, missing))
+        result = _text_keys(texts, kind)
+        result.bad[rounded] = True
     if missing:
         result.missing[np.isin(result.values, _missing_numbers(missing))] = True
     return result
