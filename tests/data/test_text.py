@@ -1,7 +1,11 @@
+import csv
 import dataclasses
 import gzip
+import io
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from recjax.data import Categorical, DataConfig, Dense, Transform, prepare
 from recjax.data.hashing import MISSING_KEY
@@ -25,6 +29,10 @@ FORMS = {
     "blank lines": "\n" + as_text(ROWS, ",", "\n \n"),
     "blank spreadsheet rows": as_text([*HEADED, [""] * 40, [""] * 40], ","),
     "no last newline": as_text(ROWS)[:-1],
+    "carriage returns": as_text(HEADED, ",", "\r"),
+    "joined files": as_text(HEADED[:9]) + "\ufeff" + as_text([HEADED[0], *HEADED[9:]], end="\r\n"),
+    "quoted line breaks": as_text([['"a,\n\n""b""\r\n"', *row, '"\tc\n"'] for row in HEADED], ","),
+    "spark's escapes": as_text([['"27\\", wide\\\\"', *row, '"\\""'] for row in HEADED], ","),
     "floats": as_text([[v and v + ".0" for v in row[:14]] + row[14:] for row in ROWS]),
     "quotes": as_text([[*(f'"{v}"' for v in row), '"a, ""b"""'] for row in HEADED], ", "),
 }
@@ -100,8 +108,9 @@ def test_a_long_line_cannot_hide_a_short_one(tmp_path):
         ("Clicks\n" + as_text(ROWS), "line 1 .*data.skip_lines"),
         ("Clicks" + "\t" * 39 + "\n\n" + as_text(HEADED), "line 1 .*data.skip_lines = 2"),
         (as_text(ROWS, "|"), "data.delimiter"),
-        (as_text(ROWS, end="\r"), "LF or CRLF"),
-        (as_text(ROWS).encode("utf-16"), "line 1 is not UTF-8"),
+        ("1 3:1 9:0.5\n", "libsvm"),
+        ("1 0:3:1 1:9:0.5\n", "libffm"),
+        (as_text(ROWS).encode("utf-16"), "line 1 is not UTF-8.*data.encoding"),
         (as_text(ROWS).encode() + b"\xe9", "line 31 is not UTF-8"),
         (as_text(ROWS) + "x" * 2**21, "line 31 is longer than the limit"),
         (gzip.compress(as_text(ROWS).encode())[:-20], "rows.txt is cut short"),
@@ -143,3 +152,75 @@ def test_decimal_marks(tmp_path):
     for texts in (["7", "2.125"], ["7", "12,5"]):
         with pytest.raises(InputError, match=r"line 3, column x: .*data\.decimal_mark"):
             numbers(texts)
+
+
+AB = DataConfig(categorical=(Categorical(("a", "b")),))
+
+
+def written(path, names, schema=None, **options):
+    request = Request(schema or AB.schema(), keep=names, **options)
+    chunks = [chunk for piece in discovery.find(path, request).pieces() for chunk in piece(request)]
+    columns = [[v or "" for c in chunks for v in c.columns[name].to_pylist()] for name in names]
+    return list(zip(*columns, strict=True))
+
+
+FIELD = st.text('x,"\n ', max_size=5).map(lambda text: "é" + text)
+
+
+@settings(max_examples=15)
+@given(st.lists(st.tuples(FIELD, FIELD), min_size=1, max_size=5), st.integers(1, 30), st.booleans())
+def test_no_cut_falls_inside_quotes(tmp_path_factory, rows, chunk_bytes, zipped):
+    csv.writer(text := io.StringIO()).writerows(
+        [("a", "label", "b"), *((a, 1, b) for a, b in rows)]
+    )
+    path = save(tmp_path_factory.mktemp("cuts"), text.getvalue(), zipped)
+    assert written(path, ("a", "b"), chunk_bytes=chunk_bytes) == rows
+
+
+def test_backslashes_escape_only_quotes(tmp_path):
+    text = 'label,a,b\n1,"C:\\dir\\","x\\\\y"\n1,"[\\"p\\",\\"q\\"]",27"\n'
+    assert written(save(tmp_path, text), ("a", "b")) == [
+        ("C:\\dir\\", "x\\\\y"),
+        ('["p","q"]', '27"'),
+    ]
+
+
+def test_lines_are_counted_past_a_field_of_several(tmp_path):
+    with pytest.raises(InputError, match="line 5, column label"):
+        read(save(tmp_path, 'label,a,b\n1,"x\n\ny",2\n7,1,2\n'), AB)
+
+
+def test_a_long_delimiter_and_other_encodings(tmp_path):
+    text = 'label::a::b\n1::Café: 2::"x::y"\n0::é::\n'
+    for encoding in ("utf-8", "cp1252", "utf-16"):
+        schema = dataclasses.replace(AB.schema(), delimiter="::", encoding=encoding)
+        path = save(tmp_path, text.encode(encoding))
+        assert written(path, ("a", "b"), schema) == [("Café: 2", "x::y"), ("é", "")]
+    with pytest.raises(InputError, match=r"not UTF-16 text .*data\.encoding"):
+        written(save(tmp_path, text.encode("utf-16")[:-1]), ("a",), schema)
+
+
+@pytest.mark.parametrize(
+    ("top", "numeric"),
+    [
+        ("", True),
+        ("_2,_3\n", True),
+        ("b,a\n", False),
+        ("Clicks\n", False),
+        ("Clicks,\nb,a\n", False),
+    ],
+)
+def test_each_row_is_scored_whatever_training_skipped(top, numeric, tmp_path):
+    groups = {
+        "dense": (Dense(("b",)),) * numeric,
+        "categorical": (Categorical(("a", "b")[: 2 - numeric]),),
+    }
+    schema = DataConfig(columns=("label", "b", "a"), skip_lines=1, **groups).schema()
+    [kept] = discovery.kept_columns(save(tmp_path, top + "1.50,x\n02,y\n"), schema, ["B"])
+    assert kept["B"].to_pylist() == ["1.50", "02"]
+
+
+def test_a_line_that_may_be_a_title_or_a_row_is_refused(tmp_path):
+    schema = dataclasses.replace(AB, columns=("label", "a", "b"), skip_lines=1).schema()
+    with pytest.raises(InputError, match="line 1 may be a row to score"):
+        next(discovery.kept_columns(save(tmp_path, "who,what\nann,tea\n"), schema, ["a"]))

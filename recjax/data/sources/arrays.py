@@ -1,6 +1,6 @@
-"""NumPy files: DLRM's processed .npz, and TorchRec's days with or without MLPerf's bags.
+"""NumPy files: an .npz of one array a column, DLRM's processed .npz, and TorchRec's days.
 
-They name no columns, so theirs are taken as the config's dense and categorical ones, in order.
+The last two name no columns, and give the config's dense and categorical ones in order.
 """
 
 import contextlib
@@ -9,24 +9,40 @@ import math
 import shutil
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Iterator
 from typing import IO
 
 import numpy as np
 import pyarrow as pa
 
-from recjax.data.sources.chunk import Chunk, Piece, Request, by_row
+from recjax.data.sources import columns, streams
+from recjax.data.sources.chunk import Chunk, File, Piece, Request, by_row
 from recjax.errors import InputError
 from recjax.storage import Path
 
-DENSE = "_dense.npy"
+DENSE, NPZ = "_dense.npy", ".npz"
 _LABELS, _SPARSE, _MULTI_HOT = "_labels.npy", "_sparse.npy", "_sparse_multi_hot.npz"
 COMPANIONS = (_LABELS, _SPARSE, _MULTI_HOT)
 
 
-def dlrm_piece(path: Path) -> Piece:
-    return functools.partial(_read, [(str(path), name) for name in ("y", "X_int", "X_cat")], False)
+def read_npz(file: File, request: Request) -> Iterator[Chunk]:
+    where = str(file.path)
+    with _reading(where, "as NumPy arrays"), contextlib.ExitStack() as stack:
+        members = zipfile.ZipFile(stack.enter_context(file.path.open())).namelist()
+        names = [name.removesuffix(".npy") for name in members]
+        if {"X_int", "X_cat"} & set(names):
+            yield from _read([(where, name) for name in ("y", "X_int", "X_cat")], False, request)
+            return
+        found = request.match(names, where, file.constants)
+        arrays = {name: _Array(where, names[i], stack, "biufUSMm") for name, i in found.items()}
+        if len(sizes := {array.num_rows for array in arrays.values()}) != 1:
+            raise ValueError(f"its arrays have {sorted(sizes)} rows")
+        size, step = sizes.pop(), request.chunk_rows
+        batches = (
+            pa.record_batch({k: _column(v.read(i, min(step, size - i))) for k, v in arrays.items()})
+            for i in range(0, size, step)
+        )
+        yield from columns.of_batches(batches, {name: (name,) for name in found}, file, request)
 
 
 def day_files(path: Path, request: Request) -> list[Path]:
@@ -53,15 +69,17 @@ def day_piece(files: list[Path], request: Request) -> Piece:
 class _Array:
     """A stored array, read some rows at a time."""
 
-    def __init__(self, path: str, member: str | None, stack: contextlib.ExitStack):
+    def __init__(
+        self, path: str, member: str | None, stack: contextlib.ExitStack, kinds: str = "biuf"
+    ):
         file: IO[bytes] = stack.enter_context(Path(path).open())
         if member is not None:
             file = stack.enter_context(zipfile.ZipFile(file).open(member + ".npy"))  # noqa: SIM115
         old = np.lib.format.read_magic(file) == (1, 0)
         header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
         shape, self._by_column, self._dtype = header(file)
-        if self._dtype.kind not in "biuf" or not shape:
-            raise ValueError(f"{member or path} is not an array of numbers")
+        if self._dtype.kind not in kinds or not shape:
+            raise ValueError(f"{member or path} is not an array of numbers or texts")
         self.num_rows, self.width = shape[0], math.prod(shape[1:])
         if self._by_column and member is not None:  # Seeking in an archive starts it over.
             packed, file = file, stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -86,33 +104,36 @@ def _read(members: list, logged: bool, request: Request) -> Iterator[Chunk]:
     schema, where = request.schema, members[1][0]
     dense_names = [column.name for column in schema.dense]
     id_names = [column.column for column in schema.sparse if not column.crossed]
-    try:
-        with contextlib.ExitStack() as stack:
-            arrays = [_Array(path, member, stack) for path, member in members]
-            labels, dense, *ids = arrays
-            bags = members[2][1] == "0"
-            found = (labels.width, dense.width, len(ids) if bags else ids[0].width)
-            if found != (1, len(dense_names), len(id_names)):
-                raise ValueError(
-                    f"it has {found} label, dense and categorical columns, and the config "
-                    f"{(1, len(dense_names), len(id_names))}"
-                )
-            if len({array.num_rows for array in arrays}) > 1:
-                raise ValueError(f"its arrays have {[array.num_rows for array in arrays]} rows")
-            names = [schema.label, *dense_names, *id_names]
-            request.match(list(dict.fromkeys(names)), where)
-            step = max(request.chunk_bytes // (8 * sum(array.width for array in arrays)), 1)
-            for start in range(0, labels.num_rows, step):
-                parts = [array.read(start, min(step, labels.num_rows - start)) for array in arrays]
-                columns = [pa.array(c) for part in parts[: 2 if bags else 3] for c in part.T]
-                columns += [_bags(part) for part in parts[2:] if bags]
-                yield Chunk(dict(zip(names, columns, strict=True)), by_row(where, start), 0, logged)
-    except InputError:
-        raise
-    except (ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(
-            f"Cannot read {where} as DLRM's processed .npz or a TorchRec day: {error}."
-        ) from error
+    with _reading(where, "as DLRM's .npz or a TorchRec day"), contextlib.ExitStack() as stack:
+        arrays = [_Array(path, member, stack) for path, member in members]
+        labels, dense, *ids = arrays
+        bags = members[2][1] == "0"
+        found = (labels.width, dense.width, len(ids) if bags else ids[0].width)
+        if found != (1, len(dense_names), len(id_names)):
+            raise ValueError(
+                f"it has {found} label, dense and categorical columns, and the config "
+                f"{(1, len(dense_names), len(id_names))}"
+            )
+        if len({array.num_rows for array in arrays}) > 1:
+            raise ValueError(f"its arrays have {[array.num_rows for array in arrays]} rows")
+        names = [schema.label, *dense_names, *id_names]
+        distinct = list(dict.fromkeys(names))
+        wanted = {name: distinct[i] for name, i in request.match(distinct, where).items()}
+        step = max(request.chunk_bytes // (8 * sum(array.width for array in arrays)), 1)
+        for start in range(0, labels.num_rows, step):
+            parts = [array.read(start, min(step, labels.num_rows - start)) for array in arrays]
+            values = [pa.array(c) for part in parts[: 2 if bags else 3] for c in part.T]
+            values += [_bags(part) for part in parts[2:] if bags]
+            named = dict(zip(names, values, strict=True))
+            yield Chunk({k: named[v] for k, v in wanted.items()}, by_row(where, start), 0, logged)
+
+
+def _reading(where: str, form: str) -> contextlib.AbstractContextManager[None]:
+    return streams.reading(f"Cannot read {where} {form}", "Save it again.", ValueError, KeyError)
+
+
+def _column(rows: np.ndarray) -> pa.Array:
+    return pa.array(rows[:, 0]) if rows.shape[1] == 1 else _bags(rows)
 
 
 def _bags(ids: np.ndarray) -> pa.Array:

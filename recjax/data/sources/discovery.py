@@ -2,20 +2,20 @@
 
 import dataclasses
 import hashlib
+import itertools
 import os
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 
-from recjax.data.sources import arrays, frames, parquet, text, tfds
+from recjax.data.schema import Schema
+from recjax.data.sources import arrays, formats, frames, listing, lists, tfds
 from recjax.data.sources.chunk import Piece, Request
 from recjax.errors import InputError
-from recjax.storage import Path, expand, is_bucket
+from recjax.storage import Path, is_bucket
 
 PREPROCESSED_FILE = "_recjax.json"
-_NOT_DATA = re.compile(r"[_.].*|readme.*|.*\.(json|pbtxt|md|toml)", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,29 +52,42 @@ def find(source: Any, request: Request, *, exclude: Sequence[Path] = ()) -> Sour
     name = os.fspath(source)
     if name.startswith(tfds.SCHEME):
         folder, split = tfds.find(name)
-        identity = [split, _stamp(folder / "dataset_info.json")]
+        identity = [split, listing.stamp(folder / "dataset_info.json")]
         return Source(name, identity, lambda: tfds.pieces(name, folder, split))
-    files = [file for file in _list(name) if file not in exclude]
-    if not files:
+    stamped = listing.list_files(name, exclude)
+    if not stamped:
         raise InputError(f"{name} holds only data.eval_data, and nothing to train on.")
-    for folder in {file.parent.parent for file in files if file.parent.name in ("train", "eval")}:
+    paths = [file.path for file, _ in stamped]
+    for folder in {path.parent.parent for path in paths if path.parent.name in ("train", "eval")}:
         if is_preprocessed(folder):
             raise InputError(
                 f"{name} is part of {folder}, whose rows are encoded already. Name that folder."
             )
-    days = {f: arrays.day_files(f, request) for f in files if f.name.endswith(arrays.DENSE)}
+    days = {p: arrays.day_files(p, request) for p in paths if p.name.endswith(arrays.DENSE)}
+    identity = []
+    for file, stamp in stamped:
+        identity += map(listing.stamp, days[file.path]) if file.path in days else [stamp]
 
     def pieces() -> list[Piece]:
         result = []
-        for file in files:
-            result += (
-                [arrays.day_piece(days[file], request)] if file in days else _cut(file, request)
-            )
+        for is_day, files in itertools.groupby((f for f, _ in stamped), lambda f: f.path in days):
+            if is_day:
+                result += [arrays.day_piece(days[file.path], request) for file in files]
+            else:
+                result += formats.pieces(list(files), request)
         return result
 
-    return Source(
-        name, [_stamp(f) for file in files for f in days.get(file, [file])], pieces, files
-    )
+    return Source(name, identity, pieces, paths)
+
+
+def kept_columns(
+    source: Any, schema: Schema, names: Sequence[str]
+) -> Iterator[dict[str, pa.Array]]:
+    """Yields some columns of a source to score as texts, row for row with what is scored."""
+    request = Request(schema, labelled=False, keep=tuple(names))
+    for piece in find(source, request).pieces():
+        for chunk in piece(request):
+            yield {name: lists.as_text(chunk.columns[name]) for name in names}
 
 
 def beside(source: Any, name: str) -> str:
@@ -89,61 +102,8 @@ def _is_files(source: Any) -> bool:
     return is_path(source) and not os.fspath(source).startswith(tfds.SCHEME)
 
 
-def _list(name: str) -> list[Path]:
-    """Returns the data files at `name`, with day_2 before day_10."""
-    path = Path(name)
-    if name and path.exists():
-        files = _in_folder(path) if path.is_dir() else [path]
-    else:
-        matches = expand(name) if name else []
-        if not matches:
-            raise InputError(f"There is no file or folder {name!r}, and no file matches it.")
-        files = [file for match in matches for file in _at(match)]
-    # Any file of a TorchRec day stands for that day.
-    day = re.compile(f"({'|'.join(map(re.escape, arrays.COMPANIONS))})$")
-    names = {day.sub(arrays.DENSE, str(file)) for file in files}
-    if not names:
-        raise InputError(f"{name} holds no data files. For those in subfolders use '{name}/*'.")
-    return [Path(name) for name in sorted(names, key=_natural)]
-
-
-def _at(path: Path) -> list[Path]:
-    if _NOT_DATA.fullmatch(path.name):
-        return []
-    return _in_folder(path) if path.is_dir() else [path]
-
-
-def _in_folder(folder: Path) -> list[Path]:
-    """Lists a folder, and the `key=value` subfolders that Spark partitions into."""
-    paths = [path for path in folder.iterdir() if "=" in path.name or not path.is_dir()]
-    return [file for path in paths for file in _at(path)]
-
-
-def _natural(name: str) -> tuple[list, str]:
-    parts = re.split(r"([0-9]+)", name)
-    return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
-
-
-def _stamp(file: Path) -> list:
-    if is_bucket(file):
-        return [str(file), (stat := file.stat()).size, stat.modified]
-    if not os.path.isfile(file) or not os.access(file, os.R_OK):
-        raise InputError(f"{file} is not a regular file that may be read. Save the rows in one.")
-    return [str(file), (local := os.stat(file)).st_size, local.st_mtime_ns]
-
-
 def _digest(table: pa.Table) -> str:
     digest = hashlib.sha256()
     for rows in table.to_batches(2**16):
         digest.update(rows.serialize())
     return digest.hexdigest() + str(table.schema)
-
-
-def _cut(file: Path, request: Request) -> list[Piece]:
-    with file.open() as stream:
-        magic = stream.read(4)
-    if magic == b"PAR1":
-        return parquet.pieces(file, request)
-    if file.suffix == ".npz":
-        return [arrays.dlrm_piece(file)]
-    return text.pieces(file, request, zipped=magic.startswith(b"\x1f\x8b"))

@@ -6,24 +6,21 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 
-from recjax.data.sources.chunk import Chunk, Piece, Request, by_row, normalize
-from recjax.errors import InputError
-from recjax.storage import Path, is_bucket
+from recjax.data.sources import columns, streams
+from recjax.data.sources.chunk import Chunk, File, Piece, Request
+from recjax.storage import Path
 
+MAGIC = b"PAR1"
 _PLAIN_TYPES = {"FLOAT": np.dtype("<f4"), "INT64": np.dtype("<i8")}
 
 
 @contextlib.contextmanager
 def open_bytes(path: str) -> Iterator[IO[bytes]]:
-    """Opens a Parquet file; failing to read it is the user's to cure."""
-    try:
-        with Path(path).open() if is_bucket(path) else pa.OSFile(path) as file:
-            yield file
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"Cannot read {path} as Parquet: {error} Write it again.") from error
+    """Opens a Parquet file; failing to decode it is the user's to cure."""
+    with Path(path).open() as file, _reading(path):
+        yield file
 
 
 @contextlib.contextmanager
@@ -49,13 +46,13 @@ def read_plain_columns(path: str, group: pq.RowGroupMetaData) -> list[np.ndarray
     with open_bytes(path) as file:
         file.seek(first)
         data = file.read(max(start + size for start, size, _ in spans) - first)
-    columns = []
+    arrays = []
     for start, size, dtype in spans:
         num_bytes, end = group.num_rows * dtype.itemsize, start - first + size
         if end > len(data) or not data.startswith(_page_prefixes(num_bytes), start - first):
             return None
-        columns.append(np.frombuffer(data, dtype, group.num_rows, end - num_bytes))
-    return columns
+        arrays.append(np.frombuffer(data, dtype, group.num_rows, end - num_bytes))
+    return arrays
 
 
 @functools.lru_cache(maxsize=16)
@@ -66,34 +63,60 @@ def _page_prefixes(num_bytes: int) -> tuple[bytes, ...]:
     return tuple(bytes([0x15, page_type, 0x15, *size]) for page_type in (0, 6))
 
 
-def pieces(path: Path, request: Request) -> list[Piece]:
-    """Checks the file's columns, and cuts it into runs of row groups."""
-    with open_file(str(path)) as file:
-        names, metadata = file.schema_arrow.names, file.metadata
-    columns = {name: names[i] for name, i in request.match(names, str(path)).items()}
+def pieces(file: File, stream: IO[bytes], request: Request) -> list[Piece]:
+    """Checks the open file's columns, and cuts it into runs of row groups."""
+    with _reading(str(file.path)):
+        reader = _open(file, stream)
+        columns.select(reader.schema_arrow, request, str(file.path), file.constants)
     result: list[Piece] = []
-    groups, first_row, end_row = [], 0, 0
+    metadata, groups, first_row, end_row = reader.metadata, [], 0, 0
     for group in range(metadata.num_row_groups):
         groups.append(group)
         end_row += metadata.row_group(group).num_rows
-        if end_row - first_row >= _chunk_rows(request) or group + 1 == metadata.num_row_groups:
-            result.append(functools.partial(_read, str(path), columns, groups, first_row))
+        if end_row - first_row >= request.chunk_rows or group + 1 == metadata.num_row_groups:
+            result.append(functools.partial(_read_groups, file, groups, first_row))
             groups, first_row = [], end_row
     return result
 
 
-def _chunk_rows(request: Request) -> int:
-    schema = request.schema
-    values = len(schema.dense) + sum(column.bag_size for column in schema.sparse)
-    return max(request.chunk_bytes // (8 * values), 1)
+def read(file: File, stream: IO[bytes], request: Request) -> Iterator[Chunk]:
+    """Yields all rows of the open file."""
+    with _reading(str(file.path)):
+        yield from _chunks(_open(file, stream), file, None, 0, request)
 
 
-def _read(
-    path: str, columns: dict[str, str], groups: list[int], first_row: int, request: Request
+def _read_groups(
+    file: File, groups: list[int], first_row: int, request: Request
 ) -> Iterator[Chunk]:
-    with open_file(path) as file:
-        names = list(columns.values())
-        for rows in file.iter_batches(_chunk_rows(request), groups, names, use_threads=False):
-            arrays = {name: normalize(rows[stored], stored) for name, stored in columns.items()}
-            yield Chunk(arrays, by_row(path, first_row))
-            first_row += rows.num_rows
+    with open_bytes(str(file.path)) as stream:
+        yield from _chunks(_reader(stream), file, groups, first_row, request)
+
+
+def _chunks(
+    reader: pq.ParquetFile, file: File, groups: list[int] | None, first_row: int, request: Request
+) -> Iterator[Chunk]:
+    selected = columns.select(reader.schema_arrow, request, str(file.path), file.constants)
+    names = list(dict.fromkeys(steps[0] for steps in selected.values()))
+    if reader.num_row_groups:
+        batches = reader.iter_batches(request.chunk_rows, groups, names, use_threads=False)
+        yield from columns.of_batches(batches, selected, file, request, first_row)
+
+
+def _reader(stream: IO[bytes]) -> pq.ParquetFile:
+    options = {"buffer_size": 2**20, "pre_buffer": False, "page_checksum_verification": True}
+    return pq.ParquetFile(stream, **options)
+
+
+def _open(file: File, stream: IO[bytes]) -> pq.ParquetFile:
+    """Of joined files, Arrow would read the first one's bytes by the last one's footer."""
+    reader = _reader(stream)
+    metadata, num_bytes = reader.metadata, 0
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        num_bytes += sum(group.column(i).total_compressed_size for i in range(group.num_columns))
+    unexplained = file.size - num_bytes - metadata.serialized_size
+    streams.check_not_joined(stream, str(file.path), 2 * MAGIC, unexplained)
+    return reader
+
+
+def _reading(where: str) -> contextlib.AbstractContextManager[None]:
+    return streams.reading(f"Cannot read {where} as Parquet", "Write it again.")

@@ -56,5 +56,6 @@ def _read(url: str, folder: str, split: str, rows: range, request: Request) -> I
     source = _open(url, folder, split)
     for start in range(0, len(rows), _CHUNK_ROWS):
         records = list(source.__getitems__(list(rows[start : start + _CHUNK_ROWS])))
-        request.match(list(records[0]), url)
+        nested = [*records[0], *frames.nested_names(records[0])]
+        request.match(list(dict.fromkeys(nested)), url)
         yield Chunk(frames.read(records, request).columns, by_row(url, rows[start]))

@@ -20,12 +20,15 @@ def with_points(
     columns: dict[str, pl.Series], schema: Schema, locate: Callable[[int], str]
 ) -> dict[str, pl.Series]:
     """Returns the columns with decimal points, or refuses points that may mark thousands."""
-    names = [column.name for column in schema.dense]
+    names = [column.column for column in schema.dense if column.separator != ","]
     names += [column.column for column in schema.sparse if column.boundaries]
     names += [c.weights for c in schema.sparse if c.weights and c.separator != ","]
+    names += sorted(schema.numeric_columns) if schema.key_rules > 1 else []
     columns = dict(columns)
-    for name in dict.fromkeys(names):
+    for name in dict.fromkeys(name for name in names if name in columns):
         texts = columns[name]
+        if texts.str.starts_with("[").any():  # A list, whose commas divide its numbers.
+            continue
         pointed = texts.str.contains(".", literal=True)
         if schema.decimal_mark == ",":
             ungrouped = texts.str.replace_all(".", "", literal=True)

@@ -1,0 +1,1 @@
+"""The parts of reading text: cutting it between rows, its header, its fields, and JSON."""
