@@ -4,6 +4,7 @@ Both take every name literally, so `[`, `*` and `?` are ordinary characters.
 """
 
 import contextlib
+import errno
 import functools
 import io
 import logging
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-_PARTIAL = re.compile(r"\..*\.(?P<pid>[0-9]{1,9})-[0-9a-f]{8}\.partial", re.DOTALL)
+_PARTIAL = re.compile(r"\.(?P<name>.*)\.(?P<pid>[0-9]{1,9})-[0-9a-f]{8}\.partial", re.DOTALL)
 
 
 def is_partial(name: str) -> bool:
@@ -88,14 +89,14 @@ class _PartialFile(io.FileIO):
     def __init__(self, target: str) -> None:
         folder, name = os.path.split(target)
         os.makedirs(folder, exist_ok=True)
-        prefix = f".{name[:48]}."
+        name = name[:48]  # A name may have 255 bytes.
         for other in os.listdir(folder):  # What a killed writer of this file has left.
-            left = other.startswith(prefix) and _PARTIAL.fullmatch(other)
-            if left and not psutil.pid_exists(int(left["pid"])):
+            left = _PARTIAL.fullmatch(other)
+            if left and left["name"] == name and not psutil.pid_exists(int(left["pid"])):
                 with contextlib.suppress(OSError):
                     os.unlink(os.path.join(folder, other))
         self._target = target
-        super().__init__(f"{folder}/{prefix}{os.getpid()}-{uuid.uuid4().hex[:8]}.partial", "x")
+        super().__init__(f"{folder}/.{name}.{os.getpid()}-{uuid.uuid4().hex[:8]}.partial", "x")
 
     def commit(self) -> None:
         os.fsync(self.fileno())
@@ -149,10 +150,17 @@ class Bucket:
         pass
 
     def reader(self, path: str) -> Any:
-        found = self.stat(path)
-        if found.is_dir:
-            raise IsADirectoryError(path)
-        return _Download(functools.partial(self._files.cat_file, path), found.size)
+        found = self._files.info(path)
+        if found["type"] == "directory":
+            raise IsADirectoryError(errno.EISDIR, "Is a directory")
+        if found.get("contentEncoding") == "gzip":
+            raise OSError(
+                "it is stored with Content-Encoding: gzip, so it cannot be read in parts. Upload "
+                "it as it is, or as a .gz file"
+            )
+        # So that an object which is replaced meanwhile does not give parts of both.
+        pinned = {"generation": found["generation"]} if found.get("generation") else {}
+        return _Download(functools.partial(self._files.cat_file, path, **pinned), found["size"])
 
     def read(self, path: str) -> bytes:
         return self._files.cat_file(path)
@@ -164,12 +172,16 @@ class Bucket:
         self._files.pipe_file(path, data, mode="create")
 
     def remove(self, path: str) -> None:
-        for name in self.names(path):
-            self.remove(f"{path}/{name}")
-        try:
-            self._files.rm_file(path)
-        except FileNotFoundError:
-            self._files.rm_file(f"{path}/")
+        for entry in self._files.ls(path, detail=True):
+            name = f"{self._protocol}://{entry['name']}"
+            # A deletion that landed, and was tried again, finds nothing.
+            with contextlib.suppress(FileNotFoundError):
+                if entry["type"] != "directory":
+                    self._files.rm_file(name)
+                elif name.rstrip("/") == path:  # Its placeholder.
+                    self._files.rm_file(f"{path}/")
+                else:
+                    self.remove(name.rstrip("/"))
 
 
 class _Download(io.RawIOBase):

@@ -38,7 +38,7 @@ def commit_folder(path: Path, parts: Sequence[str]) -> Iterator[None]:
     check_free(path, parts)
     is_new = not path.exists()
     try:
-        with Lease(path / UNFINISHED) as lease:
+        with Lease(path / UNFINISHED, strict=True) as lease:
             if not lease.took_over and len(_visible(path)) > 1:  # A rival has just finished.
                 raise _occupied(path)
             try:

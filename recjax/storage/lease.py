@@ -30,13 +30,18 @@ class Lease:
     An owner on this machine is looked up among its processes. One elsewhere counts as dead once
     the file has not changed for half a minute; if it was only frozen, its next `check` fails.
 
+    Args:
+        strict: Counts the lease as lost once its file is gone, since a writer that took it over
+            may have finished. Otherwise the file is written again.
+
     Attributes:
         token: What `read_token` returns while this lease is held.
         took_over: Whether a dead owner had left the file.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, strict: bool = False) -> None:
         self.path, self.token, self.took_over = path, uuid.uuid4().hex, False
+        self._is_strict = strict
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._keep, name="recjax-lease", daemon=True)
 
@@ -71,13 +76,16 @@ class Lease:
         """Raises `InputError` if another writer has taken the folder since."""
         if (owner := _read(self.path)) and owner["token"] != self.token:
             raise self._taken(owner)
+        if owner is None and self._is_strict:
+            raise InputError(f"Another process has taken or emptied {self.path.parent} meanwhile.")
 
     def _acquire(self) -> None:
-        try:
-            self.path.create_new(self._beat())
-            return
-        except FileExistsError:
-            owner = _read(self.path)
+        if (owner := _read(self.path)) is None:
+            try:
+                self.path.create_new(self._beat())
+                return
+            except FileExistsError:
+                owner = _read(self.path)
         if owner == {}:  # Its owner has just made it, or was killed then.
             time.sleep(_BEAT_S / 5)
             owner = _read(self.path)
@@ -89,6 +97,8 @@ class Lease:
             return self._acquire()
         self.path.write_bytes(self._beat())
         self.took_over = True
+        time.sleep(_BEAT_S / 20)  # Of two that take it over at once, the later has it.
+        self.check()
 
     def _keep(self) -> None:
         while not self._done.wait(_BEAT_S):

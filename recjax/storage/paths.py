@@ -18,6 +18,7 @@ Result = TypeVar("Result")
 Name = str | os.PathLike[str]
 
 _BUCKET_PROTOCOLS = ("gs", "s3", "az")
+_BUCKET_BUFFER_BYTES = 2**22
 # What a network file system or a mounted bucket says during an outage.
 _PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN)
 
@@ -99,7 +100,8 @@ class Path(os.PathLike[str]):
     def open(self) -> IO[bytes]:
         """Opens the file for reading bytes, from any position."""
         raw = self._do("read", self._backend.reader, self._text)
-        return io.BufferedReader(_Stream(self, raw), 2**22 if is_bucket(self) else 2**16)
+        size = _BUCKET_BUFFER_BYTES if is_bucket(self) else 2**16
+        return io.BufferedReader(_Stream(self, raw), size)
 
     def read_bytes(self) -> bytes:
         return self._do("read", self._backend.read, self._text)
@@ -162,10 +164,11 @@ def _explained(error: Exception, action: str, in_bucket: bool) -> Exception:
     number = getattr(error, "errno", None)
     cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
     if isinstance(error, FileNotFoundError):
-        cause = "No such file or directory"
+        is_write = action.startswith("Cannot write")
+        cause = "No such bucket" if in_bucket and is_write else "No such file or directory"
     if in_bucket:
         refusals = FileNotFoundError, FileExistsError, IsADirectoryError, PermissionError
-        is_refused = isinstance(error, (*refusals, ValueError, ImportError))
+        is_refused = isinstance(error, (*refusals, ValueError, ImportError, MemoryError))
         is_refused |= type(error) is OSError or getattr(error, "code", None) in (400, 401)
     else:
         is_refused = number not in _PASSING
@@ -193,6 +196,10 @@ class _Stream(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         return self._path._do("read", self._raw.readinto, buffer)
+
+    def readall(self) -> bytes:
+        # The default reads 8 KiB at a time, which in a bucket is a request each.
+        return b"".join(iter(lambda: self.read(_BUCKET_BUFFER_BYTES), b""))
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         return self._raw.seek(offset, whence)
