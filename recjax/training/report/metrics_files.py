@@ -1,38 +1,36 @@
 """The files that record a run's losses and evaluations."""
 
 import json
-import time
 from collections.abc import Mapping
 
-import tensorboardX
-
 from recjax.data import PreparedData
-from recjax.storage import is_bucket
+from recjax.storage import BackgroundFile
 from recjax.tasks.metrics import Metrics
 from recjax.training.observers import Observer
+from recjax.training.report import events
 from recjax.training.state import TrainState
 from recjax.training.workdir import Workdir
 
-_SECONDS_BETWEEN_UPLOADS = 30
-
 
 class MetricsFiles(Observer):
-    """Writes `metrics.jsonl` and TensorBoard events.
+    """Writes `metrics.jsonl` and TensorBoard events, in the background.
 
-    The lines up to a checkpoint are on disk before it is, and resuming drops those after it.
+    The lines up to a checkpoint are stored before it is, unless that fails or takes too long.
+    Resuming drops those after it.
     """
 
     def __init__(self, workdir: Workdir) -> None:
-        self._workdir, self._path = workdir, workdir.metrics
-        self._events: tensorboardX.SummaryWriter | None = None
+        self._workdir = workdir
+        self._has_started = False
 
     def on_start(self, state: TrainState, data: PreparedData, step: int, last_step: int) -> None:
         earlier = self._workdir.read_metrics(step)
         self._lines = {key: json.dumps(values) + "\n" for key, values in earlier.items()}
+        self._jsonl = BackgroundFile(self._workdir.metrics)
+        self._events = BackgroundFile(self._workdir.tensorboard / events.file_name(step))
+        self._has_started = True
         self._rewrite()
-        self._events = tensorboardX.SummaryWriter(
-            str(self._workdir.tensorboard), purge_step=step + 1, filename_suffix=f".{step}"
-        )
+        self._events.append(events.start(step + 1))
 
     def on_log(self, step: int, values: Mapping[str, float]) -> None:
         self._write("train", step, values)
@@ -41,15 +39,13 @@ class MetricsFiles(Observer):
         self._write("eval", step, vars(metrics))
 
     def on_save(self, step: int) -> None:
-        if is_bucket(self._path):
-            self._rewrite()
-        if self._events:
-            self._events.flush()
+        self._events.flush(wait=False)
+        self._jsonl.flush()
 
     def close(self) -> None:
-        if self._events:
-            if is_bucket(self._path):
-                self._rewrite()
+        if self._has_started:
+            self._events.flush(wait=False)
+            self._jsonl.close()
             self._events.close()
 
     def _write(self, split: str, step: int, values: Mapping[str, float | None]) -> None:
@@ -57,14 +53,12 @@ class MetricsFiles(Observer):
         before, self._lines[step, split] = self._lines.get((step, split)), line
         if line == before:  # The evaluation that a checkpoint owed had been written after all.
             return
-        if not before and not is_bucket(self._path):
-            self._path.append(line.encode())
-        elif before or time.monotonic() - self._rewritten > _SECONDS_BETWEEN_UPLOADS:
+        if before:
             self._rewrite()
-        for name, value in values.items():
-            if self._events and value is not None:
-                self._events.add_scalar(f"{split}/{name}", value, step)
+        else:
+            self._jsonl.append(line.encode())
+        known = {f"{split}/{name}": value for name, value in values.items() if value is not None}
+        self._events.append(events.scalars(step, known))
 
     def _rewrite(self) -> None:
-        (self._path).write_text("".join(self._lines.values()))
-        self._rewritten = time.monotonic()
+        self._jsonl.replace("".join(self._lines.values()).encode())
