@@ -1,16 +1,15 @@
-"""Finds the command, runs it, and turns a user's mistake into one message and status 2."""
+"""Finds the command, runs it, and turns a failure into one message and an exit status."""
 
 import importlib.metadata
 import logging
-import os
 import pkgutil
 import sys
 import traceback
 from types import ModuleType
 from typing import NoReturn
 
-from recjax.cli import commands
-from recjax.errors import InputError, TransientError, suggest
+from recjax.cli import commands, endings
+from recjax.errors import InputError, suggest
 
 
 def _commands() -> dict[str, ModuleType]:
@@ -38,12 +37,11 @@ def run(argv: list[str]) -> int:
         if argv[0] not in known:
             raise InputError(f"There is no command {argv[0]!r}. {suggest(argv[0], known)}")
         known[argv[0]].main(argv[1:])
-    except TransientError as error:
-        print(f"recjax: {error}", file=sys.stderr)
-        return os.EX_TEMPFAIL
-    except (InputError, OSError) as error:
-        print(f"recjax: {error}", file=sys.stderr)
-        return 2
+    except Exception as error:
+        if not (explained := endings.explain(error)):
+            raise
+        print(f"recjax: {explained[0]}", file=sys.stderr)
+        return explained[1]
     except KeyboardInterrupt:
         return 130
     return 0
@@ -56,12 +54,11 @@ def main() -> NoReturn:
     log.setLevel(logging.INFO)
     log.propagate = False
     try:
+        endings.raise_on_sigterm()
         status = run(sys.argv[1:])
+    except endings.Terminated:
+        status = endings.TERMINATED
     except Exception:
         traceback.print_exc()
         status = 1
-    if status and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
-        # An orderly exit would wait for the other hosts, which are waiting for this one.
-        sys.stdout.flush()
-        os._exit(status)
-    sys.exit(status)
+    endings.leave(status)
