@@ -40,6 +40,7 @@ def explain(error: Exception) -> tuple[str, int] | None:
             "or offload tables with embeddings.cache_fraction. `recjax plan` shows what fits."
         ), 2
     if is_xla and _NO_PEER.search(cause):
+        cause = re.sub(r".*\.cc:[0-9]+\] ", "", cause)
         return (
             f"Another host or a device was lost ({cause}). That host's output says why. Run the "
             "same command again on every host; training resumes from its last checkpoint."
