@@ -82,13 +82,18 @@ ffi::Error RunUpdate(ffi::ThreadPool pool, Ids ids, Matrix weights, Vectors grad
   if (bags.has_error()) return bags.error();
   const int64_t num_rows = table->dimensions()[0], dim = table->dimensions()[1];
   const int num_states = state.size(), num_coefficients = coefficients.element_count();
-  if (static_cast<size_t>(rule) >= std::size(kRuleShapes) ||
-      num_states != kRuleShapes[rule].num_states ||
-      num_coefficients != kRuleShapes[rule].num_coefficients) {
+  const bool is_known = static_cast<size_t>(rule) < std::size(kRuleShapes);
+  const int num_own = is_known ? kRuleShapes[rule].num_coefficients : 0;
+  const bool regularised = num_coefficients == num_own + 2;
+  if (!is_known || num_states != kRuleShapes[rule].num_states ||
+      (num_coefficients != num_own && !regularised)) {
     return ffi::Error::InvalidArgument("the state or the coefficients are not this rule's");
   }
-  Update update{static_cast<Rule>(rule), dim, table->typed_data(), {}, grads.typed_data(), {}};
-  std::copy_n(coefficients.typed_data(), num_coefficients, update.coefficients);
+  const float* numbers = coefficients.typed_data();
+  Update update{static_cast<Rule>(rule), dim, table->typed_data(), {}, grads.typed_data(), {},
+                regularised, regularised ? numbers[num_own] : 0,
+                regularised ? numbers[num_own + 1] : 0};
+  std::copy_n(numbers, num_own, update.coefficients);
   for (int i = 0; i < num_states; ++i) {
     auto array = state.get<Matrix>(i);
     if (array.has_error()) return array.error();

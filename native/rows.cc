@@ -95,8 +95,16 @@ RECJAX_INLINE inline float MeanSquare(const float* g, int64_t dim) {
 }
 
 // The `update` methods of recjax/embeddings/rules.py, which documents them.
-RECJAX_INLINE inline void ApplyRule(const Update& u, int64_t id, const float* g, int64_t dim) {
+RECJAX_INLINE inline void ApplyRule(const Update& u, int64_t id, float* g, int64_t dim) {
   float* w = u.table + id * dim;
+  if (u.regularised) {
+    const float l2 = u.l2, shrinkage = u.rule == Rule::kEveryRowAdam ? 0 : u.shrinkage;
+#pragma omp simd
+    for (int64_t d = 0; d < dim; ++d) {
+      g[d] += l2 * w[d];
+      w[d] -= shrinkage * w[d];
+    }
+  }
   switch (u.rule) {
     case Rule::kSgd: {
       return AddScaled(w, g, -u.coefficients[0], dim);
@@ -131,11 +139,12 @@ RECJAX_INLINE inline void ApplyRule(const Update& u, int64_t id, const float* g,
     }
     case Rule::kEveryRowAdam: {
       const float gain1 = u.coefficients[3], gain2 = u.coefficients[5];
+      const float sign = u.regularised ? -1 : 1;
       float *m = u.state[0] + id * dim, *v = u.state[1] + id * dim;
 #pragma omp simd
       for (int64_t d = 0; d < dim; ++d) {
         m[d] += gain1 * g[d];
-        v[d] += gain2 * g[d] * g[d];
+        v[d] = sign * (v[d] + gain2 * g[d] * g[d]);
       }
       return;
     }

@@ -22,6 +22,8 @@ struct Update {
   float* state[2];     // [rows, dim], or [rows, 1] for kRowwiseAdagrad; null where unused
   const float* grads;  // [all samples' bags, dim]
   float coefficients[6];
+  bool regularised;
+  float l2, shrinkage;
 };
 
 // Fills the samples from `begin` to `end` of `pooled`, which is [num_samples, num_bags, dim].

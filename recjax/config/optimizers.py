@@ -36,6 +36,7 @@ class OptimizerConfig:
     l1: float | None = None
     l2: float | None = None
     beta: float | None = None
+    weight_decay: float | None = None
 
     def __post_init__(self) -> None:
         known = [field.name for field in dataclasses.fields(_RULES[self.kind])]

@@ -1,7 +1,7 @@
-"""The learning rate over time: a linear warm-up and a polynomial decay."""
+"""The learning rate over time: a linear warm-up and a polynomial or cosine decay."""
 
 import dataclasses
-from typing import Annotated
+from typing import Annotated, Literal
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ class ScheduleConfig:
     but never less than `end_rate`, where it then stays. A rate that is below that does not decay.
 
     Attributes:
+        decay: `cosine` goes down to `end_rate` along half a cosine wave instead.
         decay_start: By default the end of the warm-up.
         decay_steps: 0 means no decay.
         plateau: The most of the rate that an update before `decay_start` gets. DLRM waits there at
@@ -31,8 +32,11 @@ class ScheduleConfig:
     decay_power: PositiveFloat = 2.0
     end_rate: NonNegativeFloat = 0.0
     plateau: Annotated[float, Field(gt=0, le=1)] = 1.0
+    decay: Literal["polynomial", "cosine"] = "polynomial"
 
     def __post_init__(self) -> None:
+        if self.decay == "cosine" and (not self.decay_steps or self.decay_power != 2):
+            raise InputError("A cosine decay needs decay_steps, and has no decay_power.")
         if self.plateau != 1 and self.decay_start is None:
             raise InputError("plateau is the share of the rate until decay_start; set that too.")
         if self.decay_start is not None and self.decay_start < self.warmup_steps:
@@ -69,6 +73,9 @@ class Schedule:
         if not config.decay_steps:
             return rate
         left = jnp.maximum(start + config.decay_steps - t, 0).astype(jnp.float32)
-        decayed = self.peak_rate * (left / config.decay_steps) ** config.decay_power
-        least = min(config.end_rate, self.peak_rate)
+        share, least = left / config.decay_steps, min(config.end_rate, self.peak_rate)
+        if config.decay == "cosine":
+            decayed = least + (self.peak_rate - least) * jnp.sin(share * (jnp.pi / 2)) ** 2
+        else:
+            decayed = self.peak_rate * share**config.decay_power
         return jnp.where(t > start, jnp.maximum(decayed, least), rate)

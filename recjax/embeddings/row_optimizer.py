@@ -12,6 +12,7 @@ from recjax.embeddings import access
 from recjax.embeddings.collection import EmbeddingCollection
 from recjax.embeddings.gradients import RowGradients, check_row_gradients
 from recjax.embeddings.route import Route, join_by_stack
+from recjax.embeddings.rules import is_frozen
 from recjax.errors import InputError, suggest
 from recjax.sharding.exchange import Exchange, PartialSums, Residuals
 from recjax.sharding.mesh import replicated_sharding
@@ -77,6 +78,8 @@ class RowOptimizer(nnx.Module):
         self._check_owner(embed)
         step = self.step.get_value()
         for index, stack in enumerate(embed.stacks):
+            if is_frozen(stack.rule):
+                continue
             table, state = embed.tables[index], self.states[index]
             old = table.get_value(), tuple(variable.get_value() for variable in state)
             new_table, new_state = stack.update(exchanges[index], old, gradients[index], step)

@@ -2,7 +2,11 @@
 
 In the formulas `w` is the row, `g` its summed gradient and `t` the step, counted from 1. Unlike
 their Optax namesakes, these rules leave a row and its state alone in a step that does not look it
-up; `EveryRowAdam` is the exception.
+up; `EveryRowAdam` is the exception. That holds for their two regularisers too:
+
+- `l2` adds `l2 * w` to `g`, once for each row however often the batch has it.
+- `weight_decay` takes `rate * weight_decay * w` off the row, beside the rule's own move, as in
+  AdamW (Loshchilov and Hutter, 2019). FTRL works a row out from its state, so it has none.
 """
 
 import abc
@@ -104,27 +108,59 @@ class RowRule(abc.ABC):
 
 
 @dataclasses.dataclass(frozen=True)
-class SGD(RowRule):
-    """`w -= rate * g`."""
+class _Regularised(RowRule):
+    """A rule with `l2` and `weight_decay`. If either is set, their two coefficients come last."""
+
+    l2: float = _option(0.0)
+    weight_decay: float = _option(0.0)
+
+    @property
+    def is_regularised(self) -> bool:
+        return bool(self.l2 or self.weight_decay)
+
+    def _coefficients(self, rate: jax.Array, t: jax.Array) -> tuple[ArrayLike, ...]:
+        own = self._own_coefficients(rate, t)
+        return (*own, self.l2, rate * self.weight_decay) if self.is_regularised else own
+
+    def _own_coefficients(self, rate: jax.Array, t: jax.Array) -> tuple[ArrayLike, ...]:
+        return (rate,)
 
     def update(
+        self, rows: jax.Array, state: State, grads: jax.Array, coefficients: Coefficients
+    ) -> tuple[jax.Array, State]:
+        if self.is_regularised:
+            *coefficients, l2, shrinkage = coefficients
+            rows, grads = rows - shrinkage * rows, grads + l2 * rows
+        return self._move(rows, state, grads, coefficients)
+
+    @abc.abstractmethod
+    def _move(
+        self, rows: jax.Array, state: State, grads: jax.Array, coefficients: Coefficients
+    ) -> tuple[jax.Array, State]: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class SGD(_Regularised):
+    """`w -= rate * g`. `SGD(0)` freezes a table: its update is left out of the step."""
+
+    def _move(
         self, rows: jax.Array, state: State, grads: jax.Array, coefficients: Coefficients
     ) -> tuple[jax.Array, State]:
         return rows - coefficients[0] * grads, ()
 
 
 @dataclasses.dataclass(frozen=True)
-class _Accumulating(RowRule):
+class _Accumulating(_Regularised):
     eps: float = _option(1e-8)
     initial_accumulator: float = _option(0.0)
 
-    def _coefficients(self, rate: jax.Array, t: jax.Array) -> tuple[ArrayLike, ...]:
+    def _own_coefficients(self, rate: jax.Array, t: jax.Array) -> tuple[ArrayLike, ...]:
         return rate, self.eps
 
     @abc.abstractmethod
     def _squares(self, grads: jax.Array) -> jax.Array: ...
 
-    def update(
+    def _move(
         self, rows: jax.Array, state: State, grads: jax.Array, coefficients: Coefficients
     ) -> tuple[jax.Array, State]:
         rate, eps = coefficients
@@ -160,7 +196,7 @@ class RowwiseAdagrad(_Accumulating):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Moments(RowRule):
+class _Moments(_Regularised):
     b1: float = _option(0.9, below=1)
     b2: float = _option(0.999, below=1)
     eps: float = _option(1e-8)
@@ -172,7 +208,7 @@ class _Moments(RowRule):
     @abc.abstractmethod
     def _eps(self, root_correction: jax.Array) -> ArrayLike: ...
 
-    def _coefficients(self, rate: jax.Array, t: jax.Array) -> tuple[ArrayLike, ...]:
+    def _own_coefficients(self, rate: jax.Array, t: jax.Array) -> tuple[ArrayLike, ...]:
         def correction(decay: float) -> jax.Array:
             # 1 - decay**t, without the cancellation that costs float32 three digits at 0.999.
             return -jnp.expm1(t * (math.log(decay) if decay else -math.inf))
@@ -193,7 +229,7 @@ class Adam(_Moments):
     def _eps(self, root_correction: jax.Array) -> ArrayLike:
         return self.eps * root_correction
 
-    def update(
+    def _move(
         self, rows: jax.Array, state: State, grads: jax.Array, coefficients: Coefficients
     ) -> tuple[jax.Array, State]:
         step_size, eps, b1, gain1, b2, gain2 = coefficients
@@ -209,6 +245,9 @@ class EveryRowAdam(_Moments):
     The moments are Adam's, and `w -= rate * sqrt(1 - b2**t) / (1 - b1**t) * m / (sqrt(v) + eps)`:
     `eps` meets the uncorrected `v`. Between steps the state holds `b1 * m` and `b2 * v`, already
     decayed for the next step, which lets one pass over the table serve instead of two.
+
+    `l2` and `weight_decay` act on every row too. So `l2` is the term `l2 / 2 * sum(w**2)` in the
+    loss, as the BARS benchmark has it.
     """
 
     def _eps(self, root_correction: jax.Array) -> ArrayLike:
@@ -217,14 +256,29 @@ class EveryRowAdam(_Moments):
     def update(
         self, rows: jax.Array, state: State, grads: jax.Array, coefficients: Coefficients
     ) -> tuple[jax.Array, State]:
+        if not self.is_regularised:
+            return self._move(rows, state, grads, coefficients)
+        *own, l2, _ = coefficients
+        _, (first, second) = self._move(rows, state, grads + l2 * rows, own)
+        # Until `finish_step`, a negative second moment marks an element that has had its `l2`.
+        return rows, (first, -second)
+
+    def _move(
+        self, rows: jax.Array, state: State, grads: jax.Array, coefficients: Coefficients
+    ) -> tuple[jax.Array, State]:
         _, _, _, gain1, _, gain2 = coefficients
         return rows, (state[0] + gain1 * grads, state[1] + gain2 * grads * grads)
 
     def finish_step(
         self, table: jax.Array, state: State, coefficients: Coefficients
     ) -> tuple[jax.Array, State]:
-        step_size, eps, b1, _, b2, _ = coefficients
         first, second = state
+        if self.is_regularised:
+            *coefficients, l2, shrinkage = coefficients
+            owed = jnp.where(second < 0, 0, l2 * table)
+            _, (first, second) = self._move(table, (first, jnp.abs(second)), owed, coefficients)
+            table = table - shrinkage * table
+        step_size, eps, b1, _, b2, _ = coefficients
         table = table - step_size * first / (jnp.sqrt(second) + eps)
         # XLA copies both moments on a CPU, unless their decay depends on the finished table.
         table = jax.lax.optimization_barrier(table)
@@ -267,6 +321,11 @@ class FTRL(RowRule):
         linear = state[1] + rate * grads - (root - jnp.sqrt(state[0])) * rows
         rows = (jnp.clip(linear, -threshold, threshold) - linear) / (damping + root)
         return rows, (accumulator, linear)
+
+
+def is_frozen(rule: RowRule) -> bool:
+    """Returns whether `rule` is `SGD(0)`."""
+    return rule == SGD(0)
 
 
 def state_layouts(rule: RowRule, layout: RowLayout) -> tuple[RowLayout, ...]:

@@ -26,6 +26,8 @@ def rates(count, **settings):
             [0.5, 1, 1.5, 1.5, 1.5, 2, 0.5, 0],
         ),
         ({"decay_steps": 2, "end_rate": 3.0}, [2, 2, 2]),
+        ({"decay": "cosine", "warmup_steps": 2, "decay_steps": 3}, [1, 2, 1.5, 0.5, 0, 0]),
+        ({"decay": "cosine", "decay_steps": 3, "end_rate": 1.0}, [1.75, 1.25, 1, 1]),
     ],
 )
 def test_rates_of_the_first_updates(settings, expected):
@@ -55,3 +57,9 @@ def test_equal_schedules_are_one_key():
 def test_a_misplaced_decay_start_is_refused(settings):
     with pytest.raises(InputError, match="decay_start"):
         ScheduleConfig(**settings)
+
+
+@pytest.mark.parametrize("settings", [{}, {"decay_steps": 5, "decay_power": 1}])
+def test_a_cosine_that_would_be_ignored_or_changed_is_refused(settings):
+    with pytest.raises(InputError, match="cosine"):
+        ScheduleConfig(decay="cosine", **settings)
