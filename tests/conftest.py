@@ -4,8 +4,12 @@ import os
 import pathlib
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-# The tests' time goes into compiling, not computing. This spares LLVM's passes and keeps XLA's own.
-os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+if os.environ["JAX_PLATFORMS"] == "cpu":
+    # The time goes into compiling, not computing. This spares LLVM's passes and keeps XLA's own.
+    os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+else:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Processes share the GPU.
+    os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")  # As NumPy's, not TF32.
 
 import hypothesis
 import jax

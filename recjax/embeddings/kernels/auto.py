@@ -1,5 +1,6 @@
 """Picks the fastest back end that proves right on this device, and remembers the measurements."""
 
+import collections
 import concurrent.futures
 import dataclasses
 import hashlib
@@ -17,6 +18,7 @@ from jax.experimental import multihost_utils
 
 from recjax.embeddings.kernels.interface import Kernel, Workload
 from recjax.embeddings.kernels.trial import Measurement, run_trial, trial_workload
+from recjax.errors import InputError
 from recjax.user_cache import cache_folder
 
 _FORMAT_VERSION = 1
@@ -54,6 +56,8 @@ def _recall(path: pathlib.Path, kernels: Sequence[Kernel]) -> list[Measurement] 
 def _remember(path: pathlib.Path, measurements: list[Measurement]) -> None:
     if any("RESOURCE_EXHAUSTED" in (each.failure or "") for each in measurements):
         return  # There may be room next time.
+    if {each.kernel for each in measurements} == {e.kernel for e in measurements if e.failure}:
+        return  # The run stops, and the next may be on a mended machine.
     record = {"version": _FORMAT_VERSION, "measurements": [*map(dataclasses.asdict, measurements)]}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -79,24 +83,39 @@ def _measure(
 def choose_by_trial(
     kernels: Sequence[Kernel], workload: Workload, mesh: jax.sharding.Mesh
 ) -> Kernel:
-    """Returns the fastest of `kernels` that is right on every host, or else the first.
+    """Returns the fastest of `kernels` that is right on every host.
 
     Every host of the mesh must call it, and all get the same answer.
+
+    Raises:
+        InputError: None of them is right.
     """
     measurements = _measure(kernels, workload, mesh.local_devices[0])
-    times, failures = np.zeros(len(kernels), np.float32), {}
+    times, failures = np.zeros(len(kernels), np.float32), collections.defaultdict(list)
     for each in measurements:
         index = [kernel.name for kernel in kernels].index(each.kernel)
         if each.failure or each.lookup_ms is None or each.update_ms is None:
-            times[index], failures[index] = math.inf, f"on {each.ids} ids {each.failure}"
+            times[index] = math.inf
+            failures[index].append(f"on {each.ids} ids {each.failure}")
         else:
             times[index] += each.lookup_ms + each.update_ms
     if mesh.is_multi_process:  # A step is as slow as its slowest host.
         times = np.max(multihost_utils.process_allgather(times), axis=0)
 
-    for index in np.flatnonzero(np.isinf(times)).tolist():
-        reason = failures.get(index, "it failed on another host")
-        _log.warning("The %s kernel is rejected: %s.", kernels[index].name, reason)
+    rejections = [
+        f"The {kernels[index].name} kernel is rejected: "
+        f"{'; '.join(failures[index]) or 'it failed on another host'}."
+        for index in np.flatnonzero(np.isinf(times)).tolist()
+    ]
+    if len(rejections) == len(kernels):
+        raise InputError(
+            f"No kernel passes the trial on this {mesh.local_devices[0].device_kind}, for width "
+            f"{workload.layout.dim}. {' '.join(rejections)} Check the device and its driver. To "
+            "train all the same, name a kernel, as in --set embeddings.kernel=xla: that skips the "
+            "trial."
+        )
+    for rejection in rejections:
+        _log.warning("%s", rejection)
     chosen = kernels[int(times.argmin())]
     _log.info(
         "Using the %s kernel for width %d. Lookup and update, on uniform plus skewed ids: %s.",

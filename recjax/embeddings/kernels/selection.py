@@ -29,6 +29,13 @@ def _checked(kernel: str | Kernel, workload: Workload, device: jax.Device) -> Ke
     reason = chosen.objection(device.platform, workload.layout, workload.rule)
     if chosen.name == "pallas_tpu" and device.device_kind in ("TPU v2", "TPU v3"):
         reason = f"a {device.device_kind} has no DMA as short as one row"
+    if kernel == "pallas_gpu" and not reason:
+        from recjax.embeddings.kernels import pallas_gpu
+
+        if reason := pallas_gpu.mosaic_objection(device, workload.rule):
+            if pallas_gpu.TRITON_KERNEL:
+                return pallas_gpu.TRITON_KERNEL
+            reason += f", and JAX {jax.__version__} has no Triton back end"
     if reason:
         raise InputError(f"The {chosen.name} kernel cannot run here: {reason}. Use 'xla'.")
     return chosen
@@ -41,7 +48,7 @@ def candidates(workload: Workload, device: jax.Device) -> list[Kernel]:
         try:
             kernels.append(_checked(name, workload, device))
         except InputError as error:
-            _log.info("%s", error)
+            _log.log(logging.WARNING if device.platform == "gpu" else logging.INFO, "%s", error)
     return kernels
 
 
@@ -52,7 +59,8 @@ def select_kernel(kernel: str | Kernel, workload: Workload, mesh: jax.sharding.M
     not, because a choice that depended on timing would make repeated runs differ in rounding.
 
     Raises:
-        InputError: The back end that was asked for cannot run on these devices.
+        InputError: The back end that was asked for cannot run on these devices, or none passes
+            the trial.
     """
     device = mesh.devices.flat[0]
     if kernel != "auto":

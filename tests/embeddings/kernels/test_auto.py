@@ -13,6 +13,7 @@ from recjax.embeddings import rules
 from recjax.embeddings.kernels import auto, trial, xla
 from recjax.embeddings.kernels.interface import Workload
 from recjax.embeddings.layout import RowLayout
+from recjax.errors import InputError
 
 WORKLOAD = Workload(rules.SGD(optax.linear_schedule(0, 1, 9)), RowLayout(4), 50, 16, (1,))
 FAST = dataclasses.replace(xla.KERNEL, name="fast")
@@ -81,10 +82,23 @@ def test_a_wrong_kernel_is_rejected(fault, reason, mesh, caplog):
     assert "wrong kernel is rejected" in message and reason in message
 
 
+def test_the_run_stops_when_every_kernel_is_wrong(mesh, cache):
+    kernels = [
+        dataclasses.replace(xla.KERNEL, lookup=rounds_to_bfloat16),
+        dataclasses.replace(FAST, lookup=does_not_compile),
+    ]
+    with pytest.raises(InputError) as error:
+        auto.choose_by_trial(kernels, WORKLOAD, mesh)
+    error.match(r"xla kernel is rejected: on uniform ids it differs .* by \d.\de-03; on skewed")
+    error.match("fast kernel is rejected: on uniform ids NotImplementedError")
+    error.match("name a kernel.*skips the trial")
+    assert not cache.exists()
+
+
 @pytest.mark.parametrize("rule", [rules.RowwiseAdagrad(0.1), rules.Adam(0.1), rules.FTRL(0.1)])
 def test_a_right_kernel_passes_on_packed_rows_and_very_common_ids(rule):
     workload = Workload(rule, RowLayout(10, packed=True), 300, 2048, (1, 7))
-    measurements = trial.run_trial([xla.KERNEL], workload, jax.devices()[1], repeats=1)
+    measurements = trial.run_trial([xla.KERNEL], workload, jax.devices()[-1], repeats=1)
     assert [(each.ids, each.failure) for each in measurements] == [
         ("uniform", None),
         ("skewed", None),
@@ -146,3 +160,10 @@ def test_another_hosts_outcome_counts_even_with_a_record(other_host, trials, mes
     monkeypatch.setattr(auto.multihost_utils, "process_allgather", lambda own: [own, other_host])
     hosts = types.SimpleNamespace(local_devices=mesh.local_devices, is_multi_process=True)
     assert auto.choose_by_trial([xla.KERNEL, FAST], WORKLOAD, hosts) is xla.KERNEL
+
+
+def test_every_host_stops_when_all_kernels_fail_on_one(trials, mesh, monkeypatch):
+    monkeypatch.setattr(auto.multihost_utils, "process_allgather", lambda own: [own, [np.inf] * 2])
+    hosts = types.SimpleNamespace(local_devices=mesh.local_devices, is_multi_process=True)
+    with pytest.raises(InputError, match=r"No kernel passes .* it failed on another host"):
+        auto.choose_by_trial([xla.KERNEL, FAST], WORKLOAD, hosts)

@@ -11,13 +11,13 @@ from jax.experimental.pallas import tpu as pltpu
 
 from recjax.config.loading import load_config
 from recjax.data import Loader, prepare
-from recjax.embeddings.kernels import pallas_gpu, pallas_tpu, selection, xla
+from recjax.embeddings.kernels import pallas_tpu, selection, xla
 from recjax.sharding.hardware import Hardware
 from recjax.sharding.mesh import ALL_AXES
 from recjax.training.run_pipeline import RunPipeline
 from recjax.training.sizing.offline_compile import trace_step
 from recjax.training.state import Blueprint
-from tests.embeddings.kernels import gpu_races
+from tests.embeddings.kernels import gpu_interpreter
 
 CONFIG = pathlib.Path(__file__).with_name("tiny.toml")
 
@@ -52,9 +52,9 @@ def test_pallas_tpu_trains_like_xla_without_races(exchange, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("exchange", ["pooled", "rows"])
-def test_pallas_gpu_trains_like_xla_without_races(exchange, monkeypatch):
-    watch = gpu_races.Watch(monkeypatch, ALL_AXES)
-    assert_equals_xla(train(pallas_gpu.make_kernel(interpret=True, chunk_size=16), exchange))
+def test_pallas_gpu_trains_like_xla_without_races(exchange):
+    watch = gpu_interpreter.Watch(ALL_AXES)
+    assert_equals_xla(train(watch.kernel(gpu_interpreter.triton_tile), exchange))
     assert not watch.races()
 
 
