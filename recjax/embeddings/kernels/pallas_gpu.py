@@ -144,16 +144,14 @@ def _lookup(
     return pooled.reshape(len(ids), len(bag_sizes), layout.dim)
 
 
-def _apply(
-    tile: Tile, rule: RowRule, old: list[jax.Array], grads: jax.Array, numbers: list[jax.Array]
-) -> list[jax.Array]:
-    """Returns the new rows and their state."""
-    if type(rule) is rules.RowwiseAdagrad:  # Only the tile knows which elements make up a row.
-        rate, eps = numbers
-        accumulator = old[1] + tile.sum_rows(grads * grads) / tile.dim
-        return [old[0] - grads * (rate / (jnp.sqrt(accumulator) + eps)), accumulator]
-    rows, state = rule.update(old[0], tuple(old[1:]), grads, numbers)
-    return [rows, *state]
+def _on_tile(rule: RowRule, tile: Tile) -> RowRule:
+    """Returns `rule` for a tile's values. Only the tile knows which elements make up a row."""
+
+    class RowwiseAdagrad(rules.RowwiseAdagrad):
+        def _squares(self, grads: jax.Array) -> jax.Array:
+            return tile.sum_rows(grads * grads) / tile.dim
+
+    return RowwiseAdagrad(**vars(rule)) if type(rule) is rules.RowwiseAdagrad else rule
 
 
 def _update_chunks(
@@ -201,7 +199,8 @@ def _update_chunks(
             entries.append((rows, ends, whole, old, tile.load(grads, source, rows >= 0), weight))
         for rows, ends, whole, old, grad, weight in entries:
             total += grad * weight
-            for array, new in zip(arrays, _apply(tile, rule, old, total, numbers), strict=True):
+            new_rows, new_state = rule.update(old[0], tuple(old[1:]), total, numbers)
+            for array, new in zip(arrays, (new_rows, *new_state), strict=True):
                 tile.store(array, rows, whole, new)
             head = jnp.where(ends & (rows == before), total, head)
             total = jnp.where(ends, 0.0, total)
@@ -240,7 +239,7 @@ def _update(
     entries = ids[:, None], grads.reshape(-1, layout.dim), sources[:, None], weights[:, None]
 
     tile, arrays = make_tile(layout.dim), [table, *state]
-    unroll = _unroll(tile, in_flight, chunk_size)
+    rule, unroll = _on_tile(rule, tile), _unroll(tile, in_flight, chunk_size)
     body = functools.partial(_update_chunks, tile, rule=rule, chunk_size=chunk_size, unroll=unroll)
     while True:
         num_chunks = pl.cdiv(len(entries[0]), chunk_size)

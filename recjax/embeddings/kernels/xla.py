@@ -90,7 +90,7 @@ def update(
     rule: RowRule,
 ) -> tuple[jax.Array, State]:
     """See `interface.Update`."""
-    if type(rule) is SGD:  # Linear in the gradient, so repeats need not meet first.
+    if type(rule) is SGD and not rule.is_regularised:  # Linear, so repeats need not meet first.
         return _add_grads(table, ids, -coefficients[0] * weights, grads, bag_sizes, layout), ()
 
     ids = jnp.where(_in_range(table, ids, layout), ids, -1)

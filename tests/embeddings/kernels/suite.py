@@ -26,6 +26,7 @@ RULES = (
     rules.EveryRowAdam(0.3, b1=0.8, b2=0.9, eps=1e-2),
     rules.FTRL(0.3, l1=1.5, l2=0.2, beta=0.1),
 )
+REGULARISED = tuple(dataclasses.replace(rule, l2=0.4, weight_decay=0.2) for rule in RULES[:5:2])
 STEPS_TAKEN = 2
 
 
@@ -93,6 +94,12 @@ def expected_lookup(case):
 def apply_rule(rule, w, state, g):
     """Returns `[new rows, *new state]` by the formulas in the rules' docstrings."""
     rate, t = rule.learning_rate, STEPS_TAKEN + 1
+    if getattr(rule, "is_regularised", False):
+        plain, g = dataclasses.replace(rule, l2=0, weight_decay=0), g + rule.l2 * w
+        if type(rule) is rules.EveryRowAdam:  # It marks the row for `finish_step`, which decays it.
+            w, m, v = apply_rule(plain, w, state, g)
+            return [w, m, -v]
+        return apply_rule(plain, w * (1 - rate * rule.weight_decay), state, g)
     match type(rule):
         case rules.SGD:
             return [w - rate * g]
@@ -187,6 +194,10 @@ class KernelSuite:
     @pytest.mark.parametrize("rule", RULES, ids=rule_name)
     def test_update_applies_the_rule_once_to_summed_gradients(self, rule, packed):
         check_update(self.kernel, make_case(RowLayout(13, packed), rule))
+
+    @pytest.mark.parametrize("rule", REGULARISED, ids=rule_name)
+    def test_l2_and_weight_decay_act_once_on_each_touched_row(self, rule, packed):
+        check_update(self.kernel, make_case(RowLayout(5, packed), rule, bag_sizes=(2,)))
 
     @pytest.mark.parametrize(
         ("dim", "rule"),

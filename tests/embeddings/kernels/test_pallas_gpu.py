@@ -139,6 +139,9 @@ class TestTritonOnGpu(OnGpu):
             pytest.param(pallas_gpu.KERNEL, dim, rule, marks=gpu_interpreter.needs_mosaic)
             for dim, rule in zip((64, 1, 10, 128, 131, 256), suite.RULES, strict=True)
         ),
+        pytest.param(
+            pallas_gpu.KERNEL, 8, suite.REGULARISED[2], marks=gpu_interpreter.needs_mosaic
+        ),
         pytest.param(pallas_gpu.TRITON_KERNEL, 10, suite.RULES[2], marks=needs_triton),
     ],
 )

@@ -1,3 +1,7 @@
+import functools
+
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
@@ -43,6 +47,17 @@ def test_an_id_and_a_line_may_span_several_tiles(dim):
     case.ids.flat = np.random.default_rng(0).permutation(ids)
     case.weights[:] = 0.5
     suite.check_update(interpreted(dma_execution_mode="eager"), case)
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize("rule", [*suite.REGULARISED, suite.RULES[5]], ids=suite.rule_name)
+def test_optimizers_that_no_config_has_lower_for_a_tpu(rule):
+    case = suite.make_case(RowLayout(10, True), rule)
+    options = {"bag_sizes": case.bag_sizes, "layout": case.layout, "rule": rule}
+    traced = jax.jit(functools.partial(pallas_tpu.KERNEL.update, **options)).trace(
+        case.table, case.state, case.ids, case.weights, case.grads, rule.coefficients(jnp.int32(0))
+    )
+    assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
 
 
 def test_the_interpreter_notices_a_missing_wait(monkeypatch, capsys):
