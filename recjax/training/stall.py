@@ -24,6 +24,7 @@ class StallWatch:
 
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s, self._doing = timeout_s, "starting"
+        self._told, self._heard = -1.0, ""
         self._done = threading.Event()
         self.tick()
 
@@ -40,23 +41,26 @@ class StallWatch:
         self.tick()
         if jax.process_count() > 1:
             # Two threads, because a call to a coordinator that is frozen does not return.
-            for target in self._watch, self._share:
+            for target in self._watch, self._keep_sharing:
                 threading.Thread(target=target, name="recjax-stall", daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._done.set()
 
-    def _share(self) -> None:
-        client, told, heard = ocp.multihost.get_jax_distributed_client(), None, None
+    def _keep_sharing(self) -> None:
         while not self._done.wait(min(self._timeout_s / 10, 10)):
             with contextlib.suppress(jax.errors.JaxRuntimeError):
-                if told != self._own_progress:
-                    told = self._own_progress
-                    heard = f"{jax.process_index()} {told}"
-                    client.key_value_set(_KEY, heard, allow_overwrite=True)
-                elif (latest := client.key_value_try_get(_KEY)) != heard:
-                    heard, self._any_progress = latest, time.monotonic()
+                self._share()
+
+    def _share(self) -> None:
+        client = ocp.multihost.get_jax_distributed_client()
+        if self._told != self._own_progress:
+            self._told = self._own_progress
+            self._heard = f"{jax.process_index()} {self._told}"
+            client.key_value_set(_KEY, self._heard, allow_overwrite=True)
+        elif (latest := client.key_value_try_get(_KEY)) != self._heard:
+            self._heard, self._any_progress = latest, time.monotonic()
 
     def _watch(self) -> None:
         while not self._done.wait(1):

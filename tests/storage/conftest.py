@@ -2,6 +2,7 @@ import pytest
 
 from recjax.storage import Path, background, lease
 from tests.storage import emulator
+from tests.storage.tiny import ODD
 
 
 @pytest.fixture(scope="module")
@@ -18,9 +19,9 @@ def bucket(served):
 
 @pytest.fixture(params=["disk", "bucket"])
 def root(request, tmp_path):
-    """A folder that does not exist yet, with a name that is hard on globs, URLs and shells."""
+    """A folder that does not exist yet."""
     parent = tmp_path if request.param == "disk" else request.getfixturevalue("bucket").url
-    return Path(parent) / "a [1]*?%41#2 é"
+    return Path(parent) / ODD
 
 
 @pytest.fixture
