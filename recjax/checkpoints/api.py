@@ -4,13 +4,13 @@ import os
 from typing import Any
 
 from recjax.checkpoints import folder, manifest
-from recjax.checkpoints.dense import Dense
+from recjax.checkpoints.dense import DenseState
 from recjax.checkpoints.restoring import Checkpoint, read_latest
 from recjax.checkpoints.saving import Snapshot
 from recjax.embeddings.collection import EmbeddingCollection
 from recjax.embeddings.row_optimizer import RowOptimizer
 from recjax.errors import InputError
-from recjax.sharding.hosts import check_agreement
+from recjax.sharding.hosts import check_agreement, is_first_host
 from recjax.storage import Path
 
 
@@ -19,15 +19,18 @@ def save_checkpoint(
     embed: EmbeddingCollection,
     row_optimizer: RowOptimizer,
     dense: Any,
+    *,
+    keep: int | None = None,
 ) -> int:
     """Saves tables of every kind, their optimizer state and `dense`. Call it on every host.
 
     The checkpoint is `path/<step>`, where the step is the number of the row optimizer's updates.
-    It appears whole or not at all, before the call returns. Earlier steps stay.
+    It appears whole or not at all, before the call returns.
 
     Args:
         path: A folder on a disk or in a bucket, which all hosts share.
         dense: An NNX object, or a tuple, list or dict of them, such as `(model, optimizer)`.
+        keep: Removes all but this many of the latest checkpoints afterwards. By default all stay.
 
     Returns:
         The step.
@@ -38,8 +41,12 @@ def save_checkpoint(
         TransientError: If the storage has failed in a way that may pass.
     """
     _check_arguments(embed, row_optimizer)
+    if keep is not None and keep < 1:
+        raise InputError(f"keep is {keep}; use 1 or more, or None to keep every checkpoint.")
     snapshot = Snapshot(embed, row_optimizer, dense, is_final=True)
     snapshot.write(Path(path))
+    if keep and is_first_host():
+        folder.prune(Path(path), keep)
     return snapshot.step
 
 
@@ -66,7 +73,7 @@ def restore_checkpoint(
         TransientError: If the storage has failed in a way that may pass.
     """
     _check_arguments(embed, row_optimizer)
-    path, arrays = Path(path), Dense(dense, embed, row_optimizer)
+    path, arrays = Path(path), DenseState(dense, embed, row_optimizer)
 
     def restore(source: Path) -> int:
         check_agreement(checkpoint=source.name)
@@ -96,3 +103,7 @@ def _check_arguments(embed: object, row_optimizer: object) -> None:
             f"{type(embed).__name__} and {type(row_optimizer).__name__}."
         )
     row_optimizer._check_owner(embed)
+    if embed.dynamic and embed.dynamic.embed is not embed:
+        raise InputError(
+            "A collection with hash or offloaded tables cannot be copied. Give the original."
+        )

@@ -25,7 +25,7 @@ class Leaf(NamedTuple):
     kind: type
 
     @property
-    def form(self) -> jax.ShapeDtypeStruct:
+    def shape_dtype(self) -> jax.ShapeDtypeStruct:
         """Its shape and dtype when saved. A PRNG key is saved as its bits."""
         if _is_key(self.value):
             return jax.eval_shape(jax.random.key_data, self.value)
@@ -33,16 +33,21 @@ class Leaf(NamedTuple):
         return jax.ShapeDtypeStruct(array.shape, array.dtype)
 
     @property
-    def is_random_stream(self) -> bool:
+    def is_rng(self) -> bool:
         return issubclass(self.kind, nnx.RngState) or _is_key(self.value)
 
     @property
-    def is_learned(self) -> bool:
-        """Whether training computes it. Other arrays, such as a mask, may hold infinity."""
-        return issubclass(self.kind, nnx.Param | nnx.BatchStat | nnx.OptState)
+    def must_be_finite(self) -> bool:
+        """Whether NaN or infinity in it means that training has diverged.
+
+        A mask may hold infinity, and so may an optimizer's scalar, such as the best loss so far.
+        """
+        if issubclass(self.kind, nnx.OptState):
+            return np.ndim(self.value) > 0
+        return issubclass(self.kind, nnx.Param | nnx.BatchStat)
 
 
-class Dense:
+class DenseState:
     """The arrays in NNX objects, apart from those of the tables.
 
     Args:
@@ -50,7 +55,8 @@ class Dense:
         embed: Left out wherever a model holds it, and so is `row_optimizer`.
 
     Attributes:
-        leaves: By names such as `model.top.layers.0.kernel`. Empty arrays are left out.
+        leaves: By names such as `model.top.layers.0.kernel`. Empty arrays are left out, and a
+            variable that several attributes of one object share is there once.
     """
 
     def __init__(
@@ -63,6 +69,11 @@ class Dense:
             for path, value in jax.tree.leaves_with_path(tree):
                 if (name := _name(prefix, path)) in self.leaves:
                     raise InputError(f"Two arrays in dense are called {name!r}. Rename one.")
+                if not hasattr(value, "dtype") and not isinstance(value, int | float | complex):
+                    raise InputError(
+                        f"The variable {name!r} in dense holds a {type(value).__name__}. Only "
+                        "arrays and numbers can be saved."
+                    )
                 if np.size(value):
                     self.leaves[name] = Leaf(value, kind)
 

@@ -1,6 +1,7 @@
 """`checkpoint.json`, which says what a checkpoint holds."""
 
 import dataclasses
+import json
 from typing import Any, Self
 
 import pydantic
@@ -12,18 +13,18 @@ from recjax.storage import Format, Path
 FILE = "checkpoint.json"
 
 
-def _group_the_run(content: dict[str, Any]) -> dict[str, Any]:
-    """Only runs wrote version 1, and their fields stood beside the others."""
+def _nest_run_fields(content: dict[str, Any]) -> dict[str, Any]:
+    """Upgrades version 1, which had a run's fields at the top level, by moving them to `run`."""
     keys = "config", "features", "num_dense", "transform", "devices", "progress"
     run = {key: content.pop(key) for key in keys}
     return content | {"run": run}
 
 
-FORMAT = Format("a whole checkpoint", [_group_the_run])
+FORMAT = Format("a whole checkpoint", [_nest_run_fields])
 
 
 @dataclasses.dataclass(frozen=True)
-class TableForm:
+class TableMetadata:
     """What a table must have in common with a saved one, whatever their placements.
 
     Attributes:
@@ -64,13 +65,14 @@ class Manifest:
 
     step: int
     num_hosts: int
-    tables: dict[str, TableForm]
+    tables: dict[str, TableMetadata]
     dynamic_tables: tuple[str, ...]
     dense_crc32: dict[str, int]
     run: dict[str, Any] | None
 
     def write(self, checkpoint: Path) -> None:
-        FORMAT.write(checkpoint / FILE, dataclasses.asdict(self))
+        # JSON turns integer keys into text, which sorts differently in the checksum.
+        FORMAT.write(checkpoint / FILE, json.loads(json.dumps(dataclasses.asdict(self))))
 
     @classmethod
     def read(cls, checkpoint: Path) -> Self:

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from recjax.checkpoints import folder, manifest, orbax_files, table_files
-from recjax.checkpoints.dense import Dense, concrete, place
-from recjax.checkpoints.manifest import Manifest, TableForm
+from recjax.checkpoints.dense import DenseState, concrete, place
+from recjax.checkpoints.manifest import Manifest, TableMetadata
 from recjax.checkpoints.row_writer import RowWriter
 from recjax.embeddings.collection import EmbeddingCollection
 from recjax.embeddings.dynamic import saving as dynamic
@@ -57,9 +57,9 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
-        """Tells a checkpoint that was pruned from a damaged one, and names the cure for each.
+        """Rewrites an error about its files, to say whether it was pruned or is damaged.
 
-        An outage or a refused permission is neither, and its error passes unchanged.
+        An outage, a refused permission or a later format is neither, and its error is unchanged.
         """
         try:
             yield
@@ -71,7 +71,7 @@ class Checkpoint:
             if not folder.is_committed(self.path):
                 raise PrunedError(
                     f"{self.path} was pruned while it was being read, as a run does with its older "
-                    "checkpoints. Read the latest step, or raise checkpoint.keep."
+                    "checkpoints. Read the latest step, or keep more of them."
                 ) from error
             step = int(self.path.name) if self.path.name.isdecimal() else 0
             earlier = [each for each in folder.steps_in(self.path.parent) if each < step]
@@ -100,20 +100,20 @@ class Checkpoint:
         with self.reading():
             return read_parts(self.path / "dynamic") if self.manifest.dynamic_tables else []
 
-    def mismatches(self, embed: EmbeddingCollection, dense: Dense) -> Iterator[Mismatch]:
+    def mismatches(self, embed: EmbeddingCollection, dense: DenseState) -> Iterator[Mismatch]:
         """Yields what keeps it from being restored into these objects, the tables first."""
         saved = self.manifest.tables
-        forms = {name: TableForm.of(table) for name, table in tables_of(embed.features).items()}
+        forms = {name: TableMetadata.of(table) for name, table in tables_of(embed.features).items()}
         yield from _mismatches("table", saved, forms, str)
         for name, form in forms.items():
             if name in saved and form.states != (then := saved[name]).states:
                 rule = then.optimizer or f"with the state {list(then.states)}"
                 yield Mismatch("optimizer of table", name, rule, str(form.optimizer))
-        arrays = {name: leaf.form for name, leaf in dense.leaves.items()}
-        yield from _mismatches("array", self.dense, arrays, lambda x: f"{x.dtype}{list(x.shape)}")
+        arrays = {name: leaf.shape_dtype for name, leaf in dense.leaves.items()}
+        yield from _mismatches("array", self.dense, arrays, _array_type)
 
     def restore(
-        self, embed: EmbeddingCollection, row_optimizer: RowOptimizer, dense: Dense
+        self, embed: EmbeddingCollection, row_optimizer: RowOptimizer, dense: DenseState
     ) -> None:
         """Fills objects that have no `mismatches`, and may be abstract. Call it on every host."""
         parts, chunks = self.parts, self.chunks
@@ -134,10 +134,10 @@ class Checkpoint:
 
 
 def read_latest(read: Callable[[], Result]) -> Result:
-    """Calls `read`, which opens a folder's latest checkpoint, anew if that is pruned under it.
+    """Returns `read()`, and calls it again if the checkpoint that it chose is pruned meanwhile.
 
     Raises:
-        TransientError: If that happens time and again, or on one of several hosts, which cannot
+        TransientError: If that happens five times, or on one of several hosts, which cannot
             start again by itself.
     """
     for _ in range(_NUM_TRIES if jax.process_count() == 1 else 1):
@@ -157,8 +157,13 @@ def _mismatches(
             yield Mismatch(what, name, then, now)
 
 
+def _array_type(array: Any) -> str:
+    # A Python number or a 64-bit NumPy array has 32 bits once it has been through `jit`.
+    return f"{jax.dtypes.canonicalize_dtype(array.dtype)}{list(array.shape)}"
+
+
 def _allocate(embed: EmbeddingCollection, row_optimizer: RowOptimizer) -> None:
-    """Creates what is abstract, without the work of initial rows. Pools create their own."""
+    """Gives abstract static tables memory, without computing their initial rows."""
     embed.gradient_guard.set_value(concrete(embed.gradient_guard.get_value(), embed.mesh))
     for index, stacked in enumerate(embed.stacks):
         initial = {spec.name: spec.initial_value for spec in stacked.rule.state_specs}

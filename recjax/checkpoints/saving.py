@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from recjax.checkpoints import folder, orbax_files, table_files
-from recjax.checkpoints.agreement import Agreement
-from recjax.checkpoints.dense import Dense
-from recjax.checkpoints.manifest import Manifest, TableForm
+from recjax.checkpoints.barrier import Barrier
+from recjax.checkpoints.dense import DenseState
+from recjax.checkpoints.manifest import Manifest, TableMetadata
 from recjax.embeddings.collection import EmbeddingCollection
 from recjax.embeddings.dynamic import saving as dynamic
 from recjax.embeddings.row_optimizer import RowOptimizer
@@ -26,7 +26,7 @@ class Snapshot:
     Args:
         dense: An NNX object, or a tuple, list or dict of them.
         run: For `Manifest.run`.
-        is_final: Promises that no step is taken before it is written, which spares a CPU the copy.
+        is_final: Skips the copy on a CPU. No step may then be taken until it is written.
     """
 
     def __init__(
@@ -39,14 +39,14 @@ class Snapshot:
         is_final: bool = False,
     ) -> None:
         self.step, self._run = int(row_optimizer.step.get_value()), run
-        arrays = Dense(dense, embed, row_optimizer)
+        arrays = DenseState(dense, embed, row_optimizer)
         self._dense = arrays.snapshot()
-        self._learned = [name for name, leaf in arrays.leaves.items() if leaf.is_learned]
-        self._forms = {name: TableForm.of(t) for name, t in tables_of(embed.features).items()}
+        self._must_be_finite = [name for name, leaf in arrays.leaves.items() if leaf.must_be_finite]
+        self._tables = {name: TableMetadata.of(t) for name, t in tables_of(embed.features).items()}
         self._dynamic_tables = tuple(sorted(embed.dynamic_tables))
         self._static = table_files.Snapshot(embed, row_optimizer, is_final=is_final)
         self._dynamic = dynamic.snapshot(embed)
-        self._hosts = Agreement()
+        self._barrier = Barrier()
         self._earlier: list[int] | None = None
 
     def write(self, path: Path) -> None:
@@ -64,7 +64,7 @@ class Snapshot:
         except InputError:
             if is_first_host():  # Gives a full disk its room back.
                 with contextlib.suppress(InputError, OSError, TransientError):
-                    folder.discard(checkpoint)
+                    folder.remove_partial(path)
             raise
         self._on_all_hosts(folder.commit if is_first_host() else lambda _: None, checkpoint)
 
@@ -77,18 +77,18 @@ class Snapshot:
                 f"{checkpoint.parent} already has a checkpoint of step {self._earlier[-1]}, so "
                 f"step {self.step} is not saved. Choose a new folder."
             )
-        folder.discard(checkpoint)
+        folder.prepare(checkpoint)
 
     def _write_part(self, checkpoint: Path) -> None:
         partial = folder.partial_path(checkpoint)
-        for name in self._learned:
+        for name in self._must_be_finite:
             if not np.isfinite(self._dense[name]).all():
                 raise FloatingPointError(name)
         self._static.write(partial / "tables")
         self._dynamic.write(partial / "dynamic")
         if is_first_host():
             crc32 = orbax_files.write(partial, self._dense)
-            tables = self._forms, self._dynamic_tables
+            tables = self._tables, self._dynamic_tables
             Manifest(self.step, jax.process_count(), *tables, crc32, self._run).write(partial)
 
     def _on_all_hosts(self, stage: Callable[[Path], None], checkpoint: Path) -> None:
@@ -98,7 +98,7 @@ class Snapshot:
             except (FloatingPointError, OSError, TransientError) as error:
                 raise self._failure(checkpoint.parent, error) from error
 
-        self._hosts.run(explained)
+        self._barrier.run(explained)
 
     def _failure(self, path: Path, error: Exception) -> Exception:
         kept = f" The checkpoint of step {self._earlier[-1]} is intact." if self._earlier else ""
@@ -111,4 +111,4 @@ class Snapshot:
         message = f"Cannot save step {self.step} in {path}. {str(error).rstrip('.')}.{kept}"
         if isinstance(error, TransientError):
             return TransientError(message)
-        return InputError(f"{message} Make room or mend the storage, and try again.")
+        return InputError(f"{message} Check its free space and permissions, and try again.")

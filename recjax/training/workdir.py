@@ -58,13 +58,13 @@ class Workdir:
 
     def checkpoint(self, step: Step = None) -> Path:
         """Returns the folder of a checkpoint, or raises `InputError`."""
+        if step == "best":
+            step = self._best_step()
         if not (steps := self.steps()):
             raise InputError(
                 f"{self.path} holds no checkpoint. Give the work folder of a trained run, which "
                 "has checkpoints/ in it."
             )
-        if step == "best":
-            step = self._best_step()
         if step is not None and step not in steps:
             raise InputError(
                 f"{self.path} has no checkpoint of step {step!r}; it has {steps}. Those beyond "
@@ -75,11 +75,11 @@ class Workdir:
     def read(self, step: Step, read: Callable[[Path], Result]) -> Result:
         """Returns `read` of a checkpoint's folder, while the run may still be training.
 
-        If no step is named and the latest is pruned meanwhile, the newer latest is read instead.
+        If the latest or the best is pruned meanwhile, the one that replaced it is read instead.
         """
-        if step is not None:
-            return read(self.checkpoint(step))
-        return read_latest(lambda: read(self.checkpoint()))
+        if step is None or step == "best":
+            return read_latest(lambda: read(self.checkpoint(step)))
+        return read(self.checkpoint(step))
 
     def transform_of(self, saved: Description) -> Transform | None:
         """Returns the transform that a checkpoint was trained with; synthetic data has none."""

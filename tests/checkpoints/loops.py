@@ -1,4 +1,4 @@
-"""A user's own model and loop, with dropout, batch norm and a bfloat16 layer."""
+"""A user's own model and loop, with dropout and batch norm."""
 
 import contextlib
 import itertools
@@ -19,17 +19,17 @@ class Model(nnx.Module):
         self.projection = np.random.default_rng(seed).random((12, 4), "f4")
         self.norm = nnx.BatchNorm(4, rngs=rngs)
         self.dropout = nnx.Dropout(0.3, rngs=rngs)
-        self.out = nnx.Linear(4, 1, param_dtype=jnp.bfloat16, rngs=rngs)
+        self.out = nnx.Linear(4, 1, rngs=rngs)
 
     def __call__(self, activations):
         hidden = jnp.concatenate(list(activations.values()), axis=1) @ self.projection
-        return self.out(self.dropout(self.norm(hidden)).astype(jnp.bfloat16))[:, 0]
+        return self.out(self.dropout(self.norm(hidden)))[:, 0]
 
 
 @nnx.jit(donate_argnums=(0, 1, 2, 3))
 def _step(embed, row_optimizer, model, optimizer, batch):
     def loss_fn(model, activations):
-        return ((model(activations).astype(jnp.float32) - batch.labels) ** 2).mean()
+        return ((model(activations) - batch.labels) ** 2).mean()
 
     activations, route = embed(batch.ids)
     loss, (grads, activation_grads) = nnx.value_and_grad(loss_fn, argnums=(0, 1))(

@@ -13,9 +13,9 @@ from recjax.sharding.mesh import ALL_AXES, MODEL
 
 @dataclasses.dataclass(frozen=True)
 class Owners:
-    """The hosts along the `model` axis. Those along `data` are replicas, and do all they do.
+    """The hosts along the `model` axis. Those along `data` are replicas, and repeat their work.
 
-    An owner deals its slots out to its own shards in turn, so they fill evenly.
+    An owner spreads its slots over its own shards in turn, so they fill evenly.
 
     Attributes:
         count: The hosts that share one copy of the tables.
@@ -59,7 +59,7 @@ class Owners:
     def of_keys(self, keys: np.ndarray) -> np.ndarray:
         """Returns the owner of each `int64` key.
 
-        The hash is part of the saved format: as many owners again each restore only their own part.
+        The hash is part of the saved format: with as many owners as before, each reads one part.
         """
         bits = keys.view(np.uint64)
         bits = (bits ^ (bits >> 31)) * np.uint64(0xD6E8FEB86659FD93)

@@ -115,13 +115,14 @@ def _read_part(path: Path) -> Part:
     try:
         content = _INDEX.read(path).content
     except InputError:
-        if not (content := _version_1(path)):
+        if not (upgraded := _version_1(path)):
             raise
+        content = upgraded
     return pydantic.TypeAdapter(Part).validate_python(content)
 
 
 def _version_1(path: Path) -> dict[str, Any] | None:
-    """Returns the upgraded content of a sound index of version 1, whose head `Format` lacks."""
+    """Returns the upgraded content of a sound index of version 1, which had its own header."""
     with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
         stored = json.loads(path.read_bytes())
         if stored["crc32"] == zlib.crc32(json.dumps(stored["part"]).encode()):

@@ -182,7 +182,7 @@ class _Restorer:
     optimizer_state: bool
 
     def reserve(self, dynamic: DynamicTables, pool: Pool, names: list[str]) -> SavedPool | None:
-        """Sizes a pool for what is coming. Returns its saved self, if that had the same form."""
+        """Sizes a pool for what is coming. Returns the saved pool, if it has the same layout."""
         pool.check_state()
         own = [name for name in pool.vocabularies if name in names]
         is_empty = not dynamic.stats()["table_rows"]

@@ -39,7 +39,7 @@ class Collection(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """This host's rows of a batch, sorted out.
+    """The ids of this host's rows of a batch, grouped by table and by owner.
 
     Attributes:
         static_ids: The ids that need no map.
@@ -66,6 +66,8 @@ class DynamicTables:
 
     def __init__(self, embed: Collection, offload_dir: str | os.PathLike[str] | None) -> None:
         self.embed, self.owners = embed, Owners.of(embed.mesh)
+        # `request` must not read the collection, whose attributes `nnx.jit` clears for a moment.
+        self._all_features = embed.features
         specs = tables_of(embed.features)
         self.pools: dict[int, Pool] = {}
         for index, stack in enumerate(embed.stacks):
@@ -109,7 +111,7 @@ class DynamicTables:
 
     def request(self, ids: pooling.Ids, mask: Array | None = None) -> Request:
         """Checks a batch and finds its distinct keys. Rows where `mask` is false have none."""
-        pooling.feature_bags(self.embed.features, ids)
+        pooling.feature_bags(self._all_features, ids)
         keys = [TableKeys.of(features, ids, mask) for features in self._features]
         picks: list[list[np.ndarray | slice]] = [[slice(None)] * len(keys)]
         if (count := self.owners.count) > 1:

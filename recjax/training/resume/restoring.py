@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from recjax.checkpoints.dense import Dense
+from recjax.checkpoints.dense import DenseState
 from recjax.checkpoints.restoring import Checkpoint, Mismatch
 from recjax.errors import InputError
 from recjax.sharding.estimate import check_fit
@@ -29,7 +29,7 @@ def restore(checkpoint: Path, blueprint: Blueprint, **placement: Any) -> TrainSt
     """
     saved, state = Checkpoint(checkpoint), blueprint.create_state(**placement, abstract=True)
     check_fit(state.embed.plan)
-    dense = Dense(dense_of(state), state.embed, state.row_optimizer)
+    dense = DenseState(dense_of(state), state.embed, state.row_optimizer)
     for mismatch in saved.mismatches(state.embed, dense):
         raise InputError(_explain(mismatch, saved, blueprint))
     saved.restore(state.embed, state.row_optimizer, dense)

@@ -1,6 +1,5 @@
 """Saves a run's checkpoints in the background, and removes its older ones."""
 
-import logging
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
@@ -10,7 +9,6 @@ from recjax.checkpoints import folder
 from recjax.checkpoints.saving import Snapshot
 from recjax.config.loading import config_to_dict
 from recjax.data import Transform
-from recjax.errors import TransientError
 from recjax.sharding.hosts import is_first_host
 from recjax.storage import Path
 from recjax.training.resume.description import Description, Progress, dense_of, describe_devices
@@ -40,7 +38,7 @@ class Saver:
         """Waits for the previous save, copies `state`, and starts to write it.
 
         Args:
-            is_final: Promises that no step is taken before `wait`.
+            is_final: Skips the copy on a CPU. No step may then be taken before `wait`.
         """
         self.wait()
         description = Description(
@@ -73,12 +71,8 @@ class Saver:
 
     def prune(self, best_step: int | None) -> None:
         """Removes the checkpoints that the config does not keep. A failure is only a warning."""
-        if not is_first_host():
-            return
-        try:
+        if is_first_host():
             folder.prune(self._path, self._blueprint.config.checkpoint.keep, best_step)
-        except (OSError, TransientError) as error:
-            logging.getLogger(__name__).warning("An older checkpoint stays for now. %s", error)
 
     def _write(self, snapshot: Snapshot, best_step: int | None) -> None:
         snapshot.write(self._path)

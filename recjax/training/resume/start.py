@@ -11,7 +11,7 @@ from recjax.errors import InputError
 from recjax.sharding.hosts import check_agreement
 from recjax.training.resume import changes, restoring
 from recjax.training.resume.description import Progress
-from recjax.training.resume.warm_start import WarmStart, warm_start
+from recjax.training.resume.warm_start import WarmStart, start_warm
 from recjax.training.state import Blueprint, TrainState
 from recjax.training.workdir import Workdir
 
@@ -64,12 +64,7 @@ def start(
         saved = restoring.describe(path := folder.checkpoint())
         changes.check_data(path, saved, data, blueprint.config)
         return restoring.restore(path, blueprint), saved.progress, None
-    state = blueprint.create_state()
     if not settings.warm_start:
-        return state, Progress(), None
-    source = Workdir(settings.warm_start)
-    path = source.checkpoint(settings.warm_start_step)
-    check_agreement(warm_start=path.name)
-    old = source.transform_of(restoring.describe(path))
-    taken = warm_start(state, path, old=old, new=data.transform, skip=settings.warm_start_skip)
+        return blueprint.create_state(), Progress(), None
+    state, taken = start_warm(blueprint, data.transform)
     return state, Progress(), taken

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Iterator
 import numpy as np
 
 from recjax.checkpoints import table_files
-from recjax.checkpoints.dense import Dense
-from recjax.checkpoints.manifest import TableForm
+from recjax.checkpoints.dense import DenseState
+from recjax.checkpoints.manifest import TableMetadata
 from recjax.checkpoints.restoring import Checkpoint
 from recjax.checkpoints.row_writer import RowWriter
 from recjax.data import Transform
@@ -56,7 +56,7 @@ def warm_start(
 ) -> WarmStart:
     """Copies tables by name, and dense arrays by name and shape, into a new state.
 
-    Batch statistics are copied. Optimizer state, random streams and the step are not. Call
+    Batch statistics are copied. Optimizer state, PRNG state and the step are not. Call
     it on every host.
 
     Args:
@@ -76,12 +76,14 @@ def warm_start(
                 + suggest(name, features)
             )
     remaps = {
-        name: _remap(name, saved.tables[name], TableForm.of(embed.table_spec(name)), keys, old, new)
+        name: _remap(
+            name, saved.tables[name], TableMetadata.of(embed.table_spec(name)), keys, old, new
+        )
         for name, keys in features.items()
         if name in saved.tables and name not in skip
     }
-    dense = Dense({"model": state.model}, embed, state.row_optimizer)
-    forms = {name: leaf.form for name, leaf in dense.leaves.items() if not leaf.is_random_stream}
+    dense = DenseState({"model": state.model}, embed, state.row_optimizer)
+    forms = {name: leaf.shape_dtype for name, leaf in dense.leaves.items() if not leaf.is_rng}
     arrays = {
         name: source.dense[name].astype(form.dtype)
         for name, form in forms.items()
@@ -134,8 +136,8 @@ def _copy_rows(
 
 def _remap(
     table: str,
-    saved: TableForm,
-    form: TableForm,
+    saved: TableMetadata,
+    form: TableMetadata,
     features: list[str],
     old: Transform | None,
     new: Transform | None,

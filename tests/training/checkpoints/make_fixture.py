@@ -1,4 +1,4 @@
-"""Writes `run_v1`, a work folder of format version 1 on synthetic data, and what it should hold.
+"""Writes `run_v<N>`, a work folder in today's format on synthetic data, and its later result.
 
     python -m tests.training.checkpoints.make_fixture
 
@@ -12,10 +12,10 @@ import tempfile
 
 import jax
 
+from recjax.checkpoints.manifest import FORMAT
 from recjax.training.loop import train
 from tests.training.checkpoints.runs import tiny
 
-FOLDER = pathlib.Path(__file__).with_name("run_v1")
 SETTINGS = (
     "data.categorical=[{columns=['static', 'offloaded'], vocabulary_size=[5, 40]},"
     "{columns=['hash'], vocabulary_size=30, encoding='raw'}]",
@@ -27,15 +27,18 @@ SETTINGS = (
 )
 
 
+def sample(version):
+    return pathlib.Path(__file__).with_name(f"run_v{version}")
+
+
 def main():
+    folder = sample(FORMAT.version)
     jax.config.update("jax_num_cpu_devices", 2)
     with tempfile.TemporaryDirectory() as workdir:
         result = train(tiny(*SETTINGS, "checkpoint.keep=3"), "synthetic", workdir)
-        shutil.rmtree(FOLDER, ignore_errors=True)
-        shutil.copytree(f"{workdir}/checkpoints/4", FOLDER / "checkpoints" / "4")
-    # Orbax notes the path here, and does not read it.
-    (FOLDER / "checkpoints" / "4" / "commit_success.txt").write_text("")
-    (FOLDER / "result_at_step_6.json").write_text(
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.copytree(f"{workdir}/checkpoints/4", folder / "checkpoints" / "4")
+    (folder / "result_at_step_6.json").write_text(
         json.dumps({key: result[key] for key in ("train_loss", "logloss")}) + "\n"
     )
 

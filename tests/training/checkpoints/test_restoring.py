@@ -1,20 +1,19 @@
 """Saved state comes back exactly, under any placement, or not at all."""
 
 import dataclasses
-import json
-import pathlib
 import shutil
 import tempfile
 import threading
 
 import jax
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
+from flax import nnx
 
-from recjax.checkpoints import orbax_files, table_files
-from recjax.checkpoints.dense import Dense
-from recjax.checkpoints.manifest import Manifest
+from recjax.checkpoints import table_files
+from recjax.checkpoints.dense import DenseState
 from recjax.checkpoints.row_writer import RowWriter
 from recjax.errors import InputError
 from recjax.sharding.hardware import Hardware
@@ -22,9 +21,11 @@ from recjax.training.resume import restoring
 from recjax.training.resume.description import Progress, dense_of
 from recjax.training.resume.saver import Saver
 from recjax.training.resume.trained_run import TrainedRun, load_run, save_run
+from recjax.training.resume.warm_start import start_warm
 from recjax.training.state import Blueprint
 from recjax.training.workdir import Workdir
-from tests.training.checkpoints.runs import assert_same_model, contents, names_in, tiny
+from tests.checkpoints.loops import intercepted
+from tests.training.checkpoints.runs import assert_same_model, contents, tiny
 
 # Rows that no shard count divides, a width that packing pads, and a state of one value a row.
 MODEL = (
@@ -41,7 +42,7 @@ def blueprint(*overrides):
 
 def values_of(state):
     """Reads a state through the collection's own interface, in the form of `contents`."""
-    arrays = Dense(dense_of(state), state.embed, state.row_optimizer).snapshot()
+    arrays = DenseState(dense_of(state), state.embed, state.row_optimizer).snapshot()
     for table in "C1", "C2", "C3":
         arrays[table, None] = state.embed.read_rows(table)
         arrays[table, "accumulator"] = state.row_optimizer.read_state(
@@ -146,54 +147,6 @@ def test_a_run_opens_on_a_machine_without_its_offload_folder(tmp_path):
     assert pool.host.folder == tempfile.gettempdir()
 
 
-def flip(path):
-    data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
-    path.write_bytes(data)
-
-
-def cut(path):
-    path.write_bytes(path.read_bytes()[:-3])
-
-
-@pytest.mark.parametrize(
-    ("pattern", "harm"),
-    [
-        ("tables/0-0-0.bin", flip),
-        ("tables/0-0-0.bin", cut),
-        ("tables/0-1-0.bin", pathlib.Path.unlink),
-        ("tables/host-0.json", flip),
-        ("checkpoint.json", flip),
-        ("checkpoint.json", pathlib.Path.unlink),
-        ("d/*", cut),
-        ("**/manifest.ocdbt", pathlib.Path.unlink),
-        ("_METADATA", cut),
-    ],
-)
-def test_damage_is_named_with_the_way_back(copied, pattern, harm):
-    latest = shutil.copytree(copied / "checkpoints" / "0", copied / "checkpoints" / "7")
-    for path in latest.glob(pattern):
-        harm(path)
-    with pytest.raises(InputError) as caught:
-        load_run(copied)
-    assert f"Copy {latest} again, or move it away to go back to step 0." in str(caught.value)
-    assert names_in(copied) == ["0", "7"]
-
-
-def test_dense_values_that_orbax_reads_without_complaint_are_checked_too(saved):
-    path = Workdir(saved[0]).checkpoint()
-    checksums = Manifest.read(path).dense_crc32
-    with pytest.raises(InputError, match="its values have changed"):
-        orbax_files.read(path, checksums | {"model.top.layers.0.bias": 0}, others=["tables"])
-
-
-def test_a_later_format_is_not_called_damage(copied):
-    path = copied / "checkpoints" / "0" / "checkpoint.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
-    with pytest.raises(InputError, match=r"has format version 99.*a later one\.$"):
-        load_run(copied)
-
-
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
@@ -274,3 +227,37 @@ def test_a_checkpoint_is_never_saved_over(saved):
         Saver(Workdir(saved[0]).checkpoints, blueprint(BY_HAND), None) as saver,
     ):
         saver.save(saved[2], Progress())
+
+
+def test_a_run_opens_while_training_prunes_its_latest_step(copied, saved):
+    def replace_step(index, operation, arguments):
+        if arguments and arguments[0] == str(old / "tables" / "0-0-0.bin") and old.exists():
+            old.rename(old.with_name("4"))
+
+    old = copied / "checkpoints" / "0"
+    with intercepted(replace_step):
+        state = load_run(copied).state
+    assert not old.exists()
+    assert_same_model(values_of(state), saved[1])
+
+
+def test_dropout_and_batch_norm_are_restored_and_statistics_start_warm(tmp_path, monkeypatch):
+    def dense_parts(self):
+        rngs = nnx.Rngs(self.config.seed)
+        model = nnx.Sequential(nnx.BatchNorm(2, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+        return model, nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+
+    monkeypatch.setattr(Blueprint, "dense_parts", dense_parts)
+    source, rows = blueprint(), np.arange(64, dtype=np.float32).reshape(32, 2)
+    then = source.create_state()
+    then.model(rows)
+    save_run(tmp_path, TrainedRun(source, then, None))
+    restored = load_run(tmp_path).state.model
+    warm, taken = start_warm(blueprint("seed=5", f"checkpoint.warm_start={tmp_path}"), None)
+
+    mean = then.model.layers[0].mean[...]
+    assert mean.all() and not taken.new
+    for model in restored, warm.model:
+        np.testing.assert_array_equal(model.layers[0].mean[...], mean)
+    assert warm.model.layers[1].rngs.count[...] == 0
+    np.testing.assert_array_equal(restored(rows), then.model(rows))

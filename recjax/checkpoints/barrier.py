@@ -1,4 +1,4 @@
-"""Lets the hosts learn, on any thread, whether all of them have done their part of a save."""
+"""Makes the hosts wait for each other between the stages of a save, on any thread."""
 
 import itertools
 from collections.abc import Callable
@@ -13,11 +13,11 @@ _TIMEOUT_MS = 24 * 3600 * 1000
 _numbers = itertools.count()
 
 
-class Agreement:
-    """A series of barriers that carry errors. All hosts must create theirs in the same order.
+class Barrier:
+    """A barrier that passes one host's error to all. Hosts must create theirs in the same order.
 
     It goes through JAX's coordinator, because a collective on the devices would race with the
-    training step, and a file cannot tell of storage that has failed.
+    training step, and a file cannot report that the storage has failed.
     """
 
     def __init__(self) -> None:
@@ -38,16 +38,16 @@ class Agreement:
         except Exception as error:
             self._exchange(error)
             raise
-        for passes, message in sorted(self._exchange(None)):
-            raise (TransientError if passes else InputError)(message)
+        for is_transient, message in sorted(self._exchange(None)):
+            raise (TransientError if is_transient else InputError)(message)
 
     def _exchange(self, error: Exception | None) -> list[tuple[bool, str]]:
-        """Returns, for each host that failed, whether that may pass and what it was."""
+        """Returns, for each host that failed, whether its error is transient, and the message."""
         client, key = ocp.multihost.get_jax_distributed_client(), next(self._keys)
         try:
             if error:
-                host, passes = jax.process_index(), int(isinstance(error, TransientError))
-                client.key_value_set(f"{key}/{host}", f"{passes}On host {host}: {error}")
+                host, flag = jax.process_index(), int(isinstance(error, TransientError))
+                client.key_value_set(f"{key}/{host}", f"{flag}On host {host}: {error}")
             client.wait_at_barrier(f"{key}-done", _TIMEOUT_MS)
             failures = [(text[0] == "1", text[1:]) for _, text in client.key_value_dir_get(key)]
             if failures:  # The coordinator's process must not end before all have read them.
