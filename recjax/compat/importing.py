@@ -1,5 +1,6 @@
 """From a peer's weights to a work folder, and back."""
 
+import contextlib
 import os
 import pathlib
 from collections.abc import Collection, Mapping, Sequence
@@ -18,9 +19,13 @@ from recjax.config.run import RunConfig
 from recjax.data import Transform, prepare
 from recjax.embeddings.specs import tables_of
 from recjax.errors import InputError, suggest
+from recjax.sharding.hosts import is_first_host
+from recjax.storage import check_free, commit_folder
 from recjax.training.resume.trained_run import TrainedRun, load_run, save_run
 from recjax.training.state import Blueprint
 from recjax.training.workdir import Step, Workdir
+
+_WRITTEN = "checkpoints", "config.json", "transform", "running.json"
 
 Path = str | os.PathLike[str]
 Weights = Path | Sequence[Path] | Mapping[str, ArrayLike]
@@ -54,10 +59,7 @@ def import_weights(
         A few sentences on what was imported, and what starts afresh.
     """
     folder = Workdir(workdir)
-    if folder.path.exists() and (
-        not folder.path.is_dir() or set(folder.path.iterdir()) - {folder.data_cache}
-    ):
-        raise InputError(f"{workdir} is not an empty folder, and an import writes over nothing.")
+    check_free(folder.path, _WRITTEN, beside=[folder.data_cache.name])
     saved = _read(weights)
     if config is None:
         config = config_from_dict(_inferred(saved, overrides), overrides)
@@ -80,7 +82,9 @@ def import_weights(
         _check_ids_are_kept(config, [f.ids_key for f in embed.features if f.table.name in counts])
         fresh = [f"table {name}" for name in tables_of(embed.features) if name not in counts]
         fresh.append("the dense layers")
-    save_run(workdir, TrainedRun(blueprint, state, transform))
+    commit = commit_folder(folder.path, _WRITTEN, beside=[folder.data_cache.name])
+    with commit if is_first_host() else contextlib.nullcontext():
+        save_run(workdir, TrainedRun(blueprint, state, transform))
     return (
         f"Imported {len(counts)} table(s) with {sum(counts.values()):,} rows"
         f"{'' if fresh else ' and the dense layers'} into {workdir}.\n"

@@ -13,16 +13,18 @@ UNFINISHED = "_unfinished.json"
 """The lease of a folder's writer. What stands beside it may be replaced once its owner is dead."""
 
 
-def check_free(path: Path, parts: Sequence[str]) -> None:
+def check_free(path: Path, parts: Sequence[str], *, beside: Sequence[str] = ()) -> None:
     """Raises `InputError` unless `path` is absent, empty, or an unfinished folder of `parts`."""
-    names = {each.name for each in _visible(path)}
+    names = _names(path, beside)
     is_unfinished = UNFINISHED in names and names <= {UNFINISHED, *parts}
     if (names and not is_unfinished) or (not names and path.exists() and not path.is_dir()):
         raise _occupied(path)
 
 
 @contextlib.contextmanager
-def commit_folder(path: Path, parts: Sequence[str]) -> Iterator[None]:
+def commit_folder(
+    path: Path, parts: Sequence[str], *, beside: Sequence[str] = ()
+) -> Iterator[None]:
     """Holds a folder for the block to fill, and empties it again if the block fails.
 
     It is filled in place, since a bucket cannot rename and a local folder may be a mount or a
@@ -31,15 +33,16 @@ def commit_folder(path: Path, parts: Sequence[str]) -> Iterator[None]:
     Args:
         parts: The names that the block may write in the folder; nothing else is ever removed. The
             first is the manifest, which the block writes last.
+        beside: Names that may be there already, and that stay.
 
     Raises:
         InputError: If the folder holds anything else, or another writer has it.
     """
-    check_free(path, parts)
+    check_free(path, parts, beside=beside)
     is_new = not path.exists()
     try:
         with Lease(path / UNFINISHED, strict=True) as lease:
-            if not lease.took_over and len(_visible(path)) > 1:  # A rival has just finished.
+            if not lease.took_over and len(_names(path, beside)) > 1:  # A rival has just finished.
                 raise _occupied(path)
             try:
                 if lease.took_over:
@@ -60,9 +63,9 @@ def commit_folder(path: Path, parts: Sequence[str]) -> Iterator[None]:
         raise
 
 
-def _visible(path: Path) -> list[Path]:
+def _names(path: Path, beside: Sequence[str]) -> set[str]:
     """Leaves out the files of `commit_file` that are not committed."""
-    return [each for each in path.iterdir() if not is_partial(each.name)]
+    return {each.name for each in path.iterdir() if not is_partial(each.name)} - set(beside)
 
 
 def _clear(path: Path, parts: Sequence[str]) -> None:

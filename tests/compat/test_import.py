@@ -1,5 +1,6 @@
 import json
 import shlex
+from unittest import mock
 
 import numpy as np
 import polars as pl
@@ -40,6 +41,15 @@ def test_an_import_evaluates_exports_and_trains_on(tmp_path, weights_flag, capsy
     assert json.loads((workdir / "result.json").read_text())["steps"] == 3
     before, after = weights[f"{peers.BAGS}.t_city.weight"], recjax.export_weights(workdir)["city"]
     assert (before != after).any(axis=1).tolist() == [True] * 4 + [False] * 3
+
+
+def test_an_import_that_was_interrupted_can_be_repeated(tmp_path, weights_flag):
+    argv = ["import", weights_flag, f"--workdir={tmp_path / 'run'}"]
+    (tmp_path / "run/data").mkdir(parents=True)
+    with mock.patch("recjax.checkpoints.folder.commit", side_effect=KeyboardInterrupt):
+        assert run(argv) == 130
+    assert [each.name for each in (tmp_path / "run").iterdir()] == ["data"]
+    assert run(argv) == 0
 
 
 def test_the_printed_config_is_one_that_import_takes(tmp_path, weights_flag, capsys):

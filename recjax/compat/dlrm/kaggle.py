@@ -8,17 +8,19 @@ whose first half is the test set.
 import contextlib
 import dataclasses
 import filecmp
-import os
+import io
 import pathlib
 import tempfile
 import zipfile
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from recjax.data import Batch, Categorical, DataConfig, read_keys
 from recjax.errors import InputError
+from recjax.storage import Path
 
 PROCESSED_NAME = "kaggleAdDisplayChallenge_processed.npz"
 NUM_DENSE, NUM_TABLES, _NUM_DAYS = 13, 26, 7
@@ -108,12 +110,17 @@ def preprocess(raw_file: str, path: pathlib.Path, *, max_ind_range: int = -1) ->
             _add(npz, "y", [np.memmap(scratch / "label", np.int32, "r")], "<i4", (num_rows,))
             _add(npz, "counts", [counts], "<i4", counts.shape)
         for index, unique in enumerate(uniques):
-            np.savez(_side_file(path, raw_file, f"fea_dict_{index}"), unique=unique)
-        np.savez(_side_file(path, raw_file, "fea_count"), counts=counts)
-        np.savez(_side_file(path, raw_file, "day_count"), total_per_file=_even_days(num_rows))
+            _save(_side_file(path, raw_file, f"fea_dict_{index}"), unique=unique)
+        _save(_side_file(path, raw_file, "fea_count"), counts=counts)
+        _save(_side_file(path, raw_file, "day_count"), total_per_file=_even_days(num_rows))
         # A file that is the same keeps its time, so that a work folder reuses its shuffled copy.
         if not (path.exists() and filecmp.cmp(scratch / "all", path, shallow=False)):
-            os.replace(scratch / "all", path)
+            Path(scratch / "all").rename(Path(path))
+
+
+def _save(path: pathlib.Path, **arrays: Any) -> None:
+    np.savez(packed := io.BytesIO(), **arrays)
+    Path(path).write_bytes(packed.getvalue())
 
 
 def _spill_columns(raw_file: str, scratch: pathlib.Path) -> int:
