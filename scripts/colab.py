@@ -23,8 +23,10 @@ COLAB = """
 """
 AFTER_INSTALL = """
 _contacts = []
-_EVENTS = "socket.connect", "socket.getaddrinfo", "socket.gethostbyname"
-sys.addaudithook(lambda event, details: _contacts.append(details) if event in _EVENTS else None)
+def _record(event, details, contacts=_contacts):  # It outlives the kernel's globals.
+    if event in ("socket.connect", "socket.getaddrinfo", "socket.gethostbyname"):
+        contacts.append(details)
+sys.addaudithook(_record)
 if sys.platform == "linux" and os.geteuid() == 0:
     os.unshare(os.CLONE_NEWNET)  # The kernel's own sockets are open already, and stay so.
 """

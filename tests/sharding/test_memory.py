@@ -108,3 +108,10 @@ def test_key_maps_count_on_the_hosts(tmp_path, capsys, caplog, monkeypatch):
     # 100 million random keys took 4.25 GiB at their peak.
     assert json.loads(captured.out)["key_map_bytes"] == 48 * 10**8
     assert "a host needs up to 4.8" in captured.err + caplog.text
+
+
+@pytest.mark.parametrize(("eval_batch_size", "warns"), [(256, False), (2**24, True)])
+def test_an_evaluation_batch_that_may_not_fit_is_a_warning(eval_batch_size, warns, capsys, caplog):
+    flags = "--config=dlrm_kaggle", "--target=v5e-1", f"--set=eval.batch_size={eval_batch_size}"
+    assert run(["plan", *flags]) == 0
+    assert ("Set eval.batch_size=128" in capsys.readouterr().err + caplog.text) == warns

@@ -41,15 +41,19 @@ class _Report:
 
     def check_together(self, name: str, call: Callable[[], str]) -> bool:
         """Runs a check on every host, within the time limit, and returns whether all passed."""
+        import jax
+
         from recjax.sharding.waiting import wait_for
 
-        advice = "If another host has stopped, read its output; if all are slow, raise "
+        advice = "If it is only slow, raise --stall_timeout."
+        if jax.process_count() > 1:
+            advice = f"If another host has stopped, read its output. {advice}"
         try:
             outcome = wait_for(
                 lambda: _shared(_outcome(call)),
                 FLAGS.stall_timeout,
                 f"the {name} check",
-                lambda: f"{advice}--stall_timeout.",
+                lambda: advice,
             )
         except (TransientError, RuntimeError, ValueError) as error:  # The hosts have lost touch.
             self._note(name, TransientError(str(error)))

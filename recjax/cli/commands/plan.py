@@ -56,7 +56,7 @@ def main(argv: list[str]) -> None:
     else:
         _show(plan, facts)
     check_fit(plan, fit.advise(config, plan, facts["smallest_fit"]))
-    fit.warn_of_host_memory(config, plan)
+    fit.warn_of_memory(blueprint, plan)
 
 
 def _show(plan: "Plan", facts: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """Whether a run fits on some hardware and, if not, what it would fit on."""
 
 import contextlib
+import dataclasses
 import logging
 from typing import Any
 
@@ -14,6 +15,8 @@ from recjax.sharding.estimate import check_fit, estimate, estimate_hosts
 from recjax.sharding.hardware import Hardware, host_memory_bytes
 from recjax.sharding.plan import Plan
 from recjax.training.state import Blueprint
+
+_log = logging.getLogger(__name__)
 
 
 def _smallest_fit(blueprint: Blueprint, hardware: Hardware) -> str | None:
@@ -30,10 +33,44 @@ def require_fit(blueprint: Blueprint, hardware: Hardware) -> None:
     plan = blueprint.plan(hardware)
     if not estimate(plan).fits:
         check_fit(plan, advise(blueprint.config, plan, _smallest_fit(blueprint, hardware)))
-    warn_of_host_memory(blueprint.config, plan)
+    warn_of_memory(blueprint, plan)
 
 
-def warn_of_host_memory(config: RunConfig, plan: Plan) -> None:
+def warn_of_memory(blueprint: Blueprint, plan: Plan) -> None:
+    """Warns of what may not fit although the train step does."""
+    _warn_of_evaluation(blueprint, plan)
+    _warn_of_hosts(blueprint.config, plan)
+
+
+def _warn_of_evaluation(blueprint: Blueprint, plan: Plan) -> None:
+    """Warns if a plain train step, which takes more, would not fit at the evaluation's batch."""
+    config, figures, limit = blueprint.config, estimate(plan), plan.hardware.hbm_bytes
+    batch_size = config.eval.batch_size or config.train.batch_size
+    batch_size = min(batch_size, config.eval.max_rows or batch_size)
+    growth = batch_size / plan.batch_size
+    # Nothing grows faster than the batch, so most runs need no second plan.
+    if (
+        not limit
+        or (figures.hbm_bytes - figures.table_bytes) * growth <= limit - figures.table_bytes
+    ):
+        return
+    train = dataclasses.replace(config.train, batch_size=batch_size, microbatches=1)
+    larger = dataclasses.replace(blueprint, config=dataclasses.replace(config, train=train))
+    reserved_bytes = larger.plan(plan.hardware).reserved_bytes
+    plain = dataclasses.replace(plan, batch_size=batch_size, microbatches=1, clips=False)
+    figures = estimate(dataclasses.replace(plain, reserved_bytes=reserved_bytes))
+    if not figures.fits:
+        _log.warning(
+            "Evaluating %s rows at once may take up to %s of a device, which has %s. "
+            "Set eval.batch_size=%d to be safe.",
+            f"{batch_size:,}",
+            format_bytes(figures.hbm_bytes),
+            format_bytes(limit),
+            plan.batch_size,
+        )
+
+
+def _warn_of_hosts(config: RunConfig, plan: Plan) -> None:
     """Warns if these hosts cannot hold all stated keys. That is no error: fewer may come."""
     hosts = estimate_hosts(plan)
     if not hosts.key_map_bytes or not plan.hardware.is_present:
@@ -42,7 +79,7 @@ def warn_of_host_memory(config: RunConfig, plan: Plan) -> None:
     if plan.hardware.platform == "cpu":
         needed += plan.hardware.num_devices * estimate(plan).hbm_bytes
     if (per_host := needed // jax.process_count()) > host_memory_bytes():
-        logging.getLogger(__name__).warning(
+        _log.warning(
             "Once all stated keys have come, a host needs up to %s of memory, and this one has %s. "
             "Use more hosts, embeddings.max_rows, or for offloaded rows embeddings.offload_dir.",
             format_bytes(per_host),
