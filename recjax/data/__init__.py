@@ -1,7 +1,8 @@
 """Files to batches."""
 
 from recjax.data.batch import Batch
-from recjax.data.config import Categorical, Cross, DataConfig, Dense, Synthetic
+from recjax.data.config import DataConfig, Synthetic
+from recjax.data.groups import Categorical, Cross, Dense, Label
 from recjax.data.loader import Dataset, Loader
 from recjax.data.prepared import (
     PreparedData,
@@ -11,7 +12,7 @@ from recjax.data.prepared import (
     preprocess,
     read_keys,
 )
-from recjax.data.schema import Feature
+from recjax.data.schema import Feature, SideTable
 from recjax.data.transform import Transform
 
 __all__ = [
@@ -22,8 +23,10 @@ __all__ = [
     "Dataset",
     "Dense",
     "Feature",
+    "Label",
     "Loader",
     "PreparedData",
+    "SideTable",
     "Synthetic",
     "Transform",
     "encode_dataset",

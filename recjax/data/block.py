@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from recjax.data.batch import Batch
-from recjax.data.schema import Feature
+from recjax.data.schema import Feature, LabelColumn, Schema
 from recjax.embeddings.bags import NO_ID, Array, Bags
 
 
@@ -14,9 +14,10 @@ class Block(NamedTuple):
     """Samples along the last axis. A `Layout` says what each line of a matrix holds.
 
     Attributes:
-        floats: `float32[lines, rows]`: the label, the dense values, then the weights.
+        floats: `float32[lines, rows]`: the label, the dense values, the weights of bags, further
+            labels, then the weights of labels.
         ints: `int32[lines, rows]`: ids, then the lengths of bags.
-        keys: `int64[lines, rows]`: raw keys.
+        keys: `int64[lines, rows]`: raw keys, then the group.
     """
 
     floats: np.ndarray
@@ -57,12 +58,29 @@ class Slot(NamedTuple):
 
 
 class Layout:
-    """Where the label, the dense values and each feature lie in a block.
+    """Where the labels, the dense values and each feature lie in a block.
 
-    With `full_bags`, every bag has `bag_size` ids and no lengths are kept.
+    Args:
+        full_bags: Whether every bag has `bag_size` ids, so that no lengths are kept.
+        schema: Names the labels, their weights and the group. Without it there is one label.
+        spare_keys: Further lines of `keys`, which no batch shows.
+
+    Attributes:
+        targets: The line of `floats` of each label, by name.
+        weights: The same for the weights of the labels that have any.
+        group: The line of `keys` with the group, if there is one.
+        num_keys: The lines of `keys` that belong to features.
     """
 
-    def __init__(self, features: Sequence[Feature], num_dense: int, *, full_bags: bool = False):
+    def __init__(
+        self,
+        features: Sequence[Feature],
+        num_dense: int,
+        *,
+        full_bags: bool = False,
+        schema: Schema | None = None,
+        spare_keys: int = 0,
+    ):
         self.features = tuple(features)
         self.num_dense = num_dense
         self.num_ids = sum(f.bag_size for f in features if f.vocabulary_size is not None)
@@ -79,7 +97,18 @@ class Layout:
             if feature.weighted:
                 weights = slice(floats, floats := floats + feature.bag_size)
             self.slots.append(Slot(feature, values, lengths, weights))
+        self.labels = schema.labels if schema else (LabelColumn("label", "label"),)
+        self.targets = {label.name: i and floats + i - 1 for i, label in enumerate(self.labels)}
+        floats += len(self.labels) - 1
+        weighted = schema.weighted_labels if schema else ()
+        self.weights = {name: floats + i for i, name in enumerate(weighted)}
+        self.num_keys, self.group = keys, keys if schema and schema.group else None
+        floats, keys = floats + len(weighted), keys + (self.group is not None) + spare_keys
         self.lines = (floats, ints, keys)
+        # A row in one piece, with a field for each matrix.
+        self.record = np.dtype(
+            [("floats", "<f4", (floats,)), ("ints", "<i4", (ints,)), ("keys", "<i8", (keys,))]
+        )
         self.row_bytes = 4 * floats + 4 * ints + 8 * keys
         # The rows that are read and shuffled together: about 4 MiB, whatever the memory budget.
         self.block_rows = 2 ** min(max((2**22 // self.row_bytes).bit_length() - 1, 10), 14)
@@ -115,7 +144,15 @@ class Layout:
                 )
         mask = np.zeros(block.num_rows, bool)
         mask[:num_real_rows] = True
-        return Batch(_by_sample(floats[1 : 1 + self.num_dense]), ids, floats[0], mask)
+        return Batch(
+            _by_sample(floats[1 : 1 + self.num_dense]),
+            ids,
+            floats[0],
+            mask,
+            targets={n: floats[line] for n, line in self.targets.items() if len(self.targets) > 1},
+            weights={name: floats[line] for name, line in self.weights.items()},
+            groups=None if self.group is None else keys[self.group],
+        )
 
 
 def _by_sample(lines: np.ndarray) -> np.ndarray:

@@ -3,114 +3,15 @@
 import codecs
 import collections
 import dataclasses
-import itertools
-import math
 from collections.abc import Iterator
 from typing import ClassVar, Literal
 
-from recjax.data.schema import DenseColumn, Encoding, Feature, Schema, SparseColumn, ValueType
+from recjax.data.groups import Categorical, Cross, Dense, Label
+from recjax.data.schema import Feature, Schema, SideTable, SparseColumn, TimeUnit
+from recjax.data.sources.chunk import WEIGHTS
 from recjax.errors import InputError, suggest
 
-
-@dataclasses.dataclass(frozen=True)
-class Dense:
-    """Numeric columns that are treated alike. The steps run in the order of the fields.
-
-    Attributes:
-        columns: Their names.
-        count: Short for the columns I1 to I<count>.
-        fill: Stands in for a missing value.
-        clip_min: Smaller values become this.
-        clip_max: Larger values become this.
-        log: Takes ln(1 + x).
-        standardize: Subtracts the training rows' mean and divides by their standard deviation.
-    """
-
-    columns: tuple[str, ...] = ()
-    count: int | None = None
-    fill: float = 0.0
-    clip_min: float | None = None
-    clip_max: float | None = None
-    log: bool = False
-    standardize: bool = False
-
-    def __post_init__(self) -> None:
-        low = -math.inf if self.clip_min is None else self.clip_min
-        high = math.inf if self.clip_max is None else self.clip_max
-        if not low <= high:
-            raise InputError(f"data.dense has clip_min {low}, which is not below clip_max {high}.")
-        if not math.isfinite(self.fill) or (self.log and min(max(self.fill, low), high) <= -1):
-            raise InputError(
-                f"data.dense has fill {self.fill}; it must be finite, and above -1 for log."
-            )
-
-
-@dataclasses.dataclass(frozen=True)
-class Categorical:
-    """Columns of ids that are treated alike. Each becomes a feature of the same name.
-
-    Attributes:
-        columns: Their names.
-        count: Short for the columns C1 to C<count>.
-        type: How values become keys; by default `text`, or `hex` with the Criteo preset.
-        encoding: How keys become ids; by default `vocabulary`.
-        vocabulary_size: Rows of the table, for all columns or for each. A fitted vocabulary has
-            its own size, and this one then serves synthetic data and plans.
-        frequency_threshold: Replaces that of `DataConfig`.
-        max_vocabulary_size: Replaces that of `DataConfig`.
-        fill: The integer that stands in for a missing value, otherwise a value of its own.
-        bag_size: The most ids in a row, for all columns or for each.
-        separator: What divides the ids of a bag that is written as text.
-        weights: For each column, the column with its ids' weights.
-        boundaries: Cuts a numeric column into buckets, as the feature `<column>_bucket`.
-        table: Features that name the same table, or a feature of that name, share its ids.
-    """
-
-    columns: tuple[str, ...] = ()
-    count: int | None = None
-    type: ValueType | None = None
-    encoding: Encoding | None = None
-    vocabulary_size: int | tuple[int, ...] | None = None
-    frequency_threshold: int | None = None
-    max_vocabulary_size: int | None = None
-    fill: int | None = None
-    bag_size: int | tuple[int, ...] = 1
-    separator: str | None = None
-    weights: tuple[str, ...] = ()
-    boundaries: tuple[float, ...] = ()
-    table: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.separator == "":
-            raise InputError('data.categorical has an empty separator; give one such as "|".')
-        if self.separator and self.bag_size == 1 and not self.boundaries:
-            raise InputError(
-                "data.categorical has a separator, so give its bag_size: the most ids in a row."
-            )
-        edges = (-math.inf, *self.boundaries, math.inf)
-        if not all(a < b for a, b in itertools.pairwise(edges)):
-            raise InputError(f"data.categorical boundaries must rise; got {list(self.boundaries)}.")
-        if self.boundaries:
-            plain = Categorical(self.columns, self.count, fill=self.fill)
-            for field in dataclasses.fields(self):
-                if field.name != "boundaries" and (
-                    getattr(self, field.name) != getattr(plain, field.name)
-                ):
-                    raise InputError(f"data.categorical: boundaries do not go with {field.name}.")
-
-
-@dataclasses.dataclass(frozen=True)
-class Cross:
-    """A feature with one key per combination of other features' values, named like `C1_C2`.
-
-    `Categorical` describes the fields other than `columns`, the crossed features' names.
-    """
-
-    columns: tuple[str, ...]
-    encoding: Literal["vocabulary", "hash", "raw"] = "vocabulary"
-    vocabulary_size: int | None = None
-    frequency_threshold: int | None = None
-    max_vocabulary_size: int | None = None
+_TIME_PARTS = {"hour": 24, "weekday": 7}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -167,11 +68,24 @@ class DataConfig:
         missing: Texts that mean a missing value, beside the empty one.
         skip_bad_rows: Leaves out and counts the rows that would otherwise be errors.
         eval_fraction: The share of rows that is held out.
-        split: Whether those are the last rows or random ones.
+        split: Whether those are the last rows, random ones, the latest, or every n-th.
         eval_data: Separate evaluation files, relative to the folder that holds the data.
         shuffle: Whether preprocessing shuffles the training rows.
         synthetic: What `--data=synthetic` generates.
         encoding: The character set of text files.
+        labels: In place of `label`, for several labels or for other kinds.
+        weight: The column with each row's weight.
+        group: The column whose rows a grouped metric compares, such as the user's id.
+        keep_negatives: The share of the first label's negatives that training keeps.
+        time: The column with each row's time.
+        time_unit: Of times that are plain numbers.
+        time_format: Of times that are neither those nor ISO 8601, as for `strptime`.
+        eval_from: In a split by time, the first time of the evaluation rows.
+        test_fraction: The share of rows that is held out for a last test.
+        test_data: Separate test files. If they are `eval_data`, the rows take turns.
+        test_from: In a split by time, the first time of the test rows.
+        side_tables: Tables of users, items or the like, which are joined to each row.
+        unseen_rate: The share of a vocabulary's ids that training replaces by id 0.
     """
 
     preset: Literal["criteo"] | None = None
@@ -191,29 +105,45 @@ class DataConfig:
     missing: tuple[str, ...] = ()
     skip_bad_rows: bool = False
     eval_fraction: float | None = None
-    split: Literal["tail", "random"] = "tail"
+    split: Literal["tail", "random", "time", "interleaved"] = "tail"
     eval_data: str | None = None
     shuffle: bool = True
     synthetic: Synthetic = Synthetic()
     encoding: str = "utf-8"
+    labels: tuple[Label, ...] = ()
+    weight: str | None = None
+    group: str | None = None
+    keep_negatives: float = 1.0
+    time: str | None = None
+    time_unit: TimeUnit = "s"
+    time_format: str | None = None
+    eval_from: str | float | None = None
+    test_fraction: float = 0.0
+    test_data: str | None = None
+    test_from: str | float | None = None
+    side_tables: tuple[SideTable, ...] = ()
+    unseen_rate: float = 0.0
 
     def __post_init__(self) -> None:
-        if not 0 <= (self.eval_fraction or 0) < 1:
-            raise InputError(f"data.eval_fraction is {self.eval_fraction}; it must be in [0, 1).")
-        if self.eval_data and self.eval_fraction:
-            raise InputError("Set data.eval_data or data.eval_fraction, not both.")
-        if self.split == "random" and not (self.shuffle and self.held_out_fraction):
-            raise InputError('data.split = "random" needs data.eval_fraction and data.shuffle.')
+        self._check_split()
+        if self.labels and (self.label != "label" or self.positive_labels):
+            raise InputError("data.labels replaces data.label and its spellings: set only one.")
+        if not 0 < self.keep_negatives <= 1:
+            raise InputError(f"data.keep_negatives is {self.keep_negatives}; it must be in (0, 1].")
+        if self.keep_negatives < 1 and self.labels and self.labels[0].kind != "binary":
+            raise InputError("data.keep_negatives needs the first label to be binary.")
         if bool(self.positive_labels) != bool(self.negative_labels) or (
             set(self.positive_labels) & set(self.negative_labels)
         ):
             raise InputError(
                 "Give both data.positive_labels and data.negative_labels, with no label in both."
             )
-        if self.delimiter is not None and (
-            len(self.delimiter.encode()) != 1 or self.delimiter in '"\r\n'
-        ):
-            raise InputError(f"data.delimiter is {self.delimiter!r}; give one ASCII character.")
+        for delimiter in (self.delimiter, *(table.delimiter for table in self.side_tables)):
+            if delimiter is not None and (not delimiter or set(delimiter) & set('"\r\n')):
+                raise InputError(
+                    f"data.delimiter is {delimiter!r}; give one or more characters other than "
+                    "quotes and line ends."
+                )
         if self.skip_lines < 0:
             raise InputError(f"data.skip_lines is {self.skip_lines}; it must not be negative.")
         try:
@@ -225,10 +155,34 @@ class DataConfig:
             ) from None
         _check_names(self.schema())
 
+    def _check_split(self) -> None:
+        for part in ("eval", "test"):
+            fraction, data, start = (
+                getattr(self, f"{part}_{key}") for key in ("fraction", "data", "from")
+            )
+            if not 0 <= (fraction or 0) < 1:
+                raise InputError(f"data.{part}_fraction is {fraction}; it must be in [0, 1).")
+            if data and fraction:
+                raise InputError(f"Set data.{part}_data or data.{part}_fraction, not both.")
+            if start is not None and (data or fraction or self.split != "time"):
+                raise InputError(
+                    f'data.{part}_from needs data.split = "time", and replaces data.{part}_data '
+                    f"and data.{part}_fraction."
+                )
+        share = self.held_out_fraction + self.test_fraction
+        if share >= 1:
+            raise InputError("data.eval_fraction and data.test_fraction leave nothing to train on.")
+        if self.split == "random" and not (self.shuffle and share):
+            raise InputError('data.split = "random" needs data.eval_fraction and data.shuffle.')
+        if self.split == "time" and not self.time:
+            raise InputError('data.split = "time" needs the column data.time.')
+        if self.split != "tail" and not share and (self.eval_from, self.test_from) == (None, None):
+            raise InputError(f'data.split = "{self.split}" needs data.eval_fraction.')
+
     @property
     def held_out_fraction(self) -> float:
         if self.eval_fraction is None:
-            return 1 / 7 if self.preset and not self.eval_data else 0.0
+            return 1 / 7 if self.preset and not self.eval_data and self.eval_from is None else 0.0
         return self.eval_fraction
 
     @property
@@ -261,17 +215,19 @@ class DataConfig:
     def schema(self, *, raw_keys: bool = False) -> Schema:
         """Returns the settings column by column; with `raw_keys` no feature gets ids."""
         dense, columns = self.dense, self.columns
+        label = self.labels[0].column if self.labels else self.label
         if self.preset:
             dense = dense or (Dense(clip_min=0.0, log=True),)
-            columns = columns or (self.label, *_numbered("I", 13), *_numbered("C", 26))
+            columns = columns or (label, *_numbered("I", 13), *_numbered("C", 26))
         schema = Schema(
-            label=self.label,
+            label=label,
             positive_labels=self.positive_labels,
             negative_labels=self.negative_labels,
             dense=tuple(
-                DenseColumn(name, g.fill, g.clip_min, g.clip_max, g.log, g.standardize)
-                for g in dense
-                for name in self._names(g, "I", 13)
+                column
+                for group in dense
+                for name in self._names(group, "I", 13)
+                for column in group.spelt_out(name)
             ),
             sparse=_shared((*self._categorical_columns(), *self._cross_columns())),
             columns=columns,
@@ -281,6 +237,14 @@ class DataConfig:
             missing=self.missing,
             decimal_mark=self.decimal_mark,
             encoding=codecs.lookup(self.encoding).name,
+            label_columns=tuple(label.spelt_out() for label in self.labels),
+            weight=self.weight,
+            group=self.group,
+            keep_negatives=self.keep_negatives,
+            time=self.time,
+            time_unit=self.time_unit,
+            time_format=self.time_format,
+            side_tables=self.side_tables,
         )
         return schema.with_raw_keys() if raw_keys else schema
 
@@ -306,6 +270,13 @@ class DataConfig:
             self.max_vocabulary_size if cap is None else cap,
         )
 
+    def _unseen_rate(self, group: Categorical | Cross) -> float:
+        if group.encoding in (None, "vocabulary"):
+            return self.unseen_rate if group.unseen_rate is None else group.unseen_rate
+        if group.unseen_rate:
+            raise InputError(f"unseen_rate needs a vocabulary, not encoding {group.encoding!r}.")
+        return 0.0
+
     def _categorical_columns(self) -> Iterator[SparseColumn]:
         for group in self.categorical or ((Categorical(),) if self.preset else ()):
             names = self._names(group, "C", 26)
@@ -326,6 +297,16 @@ class DataConfig:
                         fill=group.fill,
                         boundaries=edges,
                     )
+                for part in group.time_parts:
+                    yield SparseColumn(
+                        f"{name}_{part}",
+                        "identity",
+                        _TIME_PARTS[part] + 1,
+                        *self._limits(group),
+                        column=name,
+                        time_part=part,
+                    )
+                if edges or group.time_parts:
                     continue
                 encoding = group.encoding or "vocabulary"
                 numeric = encoding in ("identity", "modulo")
@@ -341,6 +322,8 @@ class DataConfig:
                     separator=group.separator,
                     weights=weights,
                     table=group.table,
+                    keep=group.keep,
+                    unseen_rate=self._unseen_rate(group),
                 )
 
     def _cross_columns(self) -> Iterator[SparseColumn]:
@@ -351,6 +334,7 @@ class DataConfig:
                 cross.vocabulary_size,
                 *self._limits(cross),
                 crossed=cross.columns,
+                unseen_rate=self._unseen_rate(cross),
             )
 
 
@@ -395,8 +379,25 @@ def _shared(columns: tuple[SparseColumn, ...]) -> tuple[SparseColumn, ...]:
 def _check_names(schema: Schema) -> None:
     if not schema.sparse:
         raise InputError('The data has no features: set data.categorical, or preset = "criteo".')
-    outputs = [schema.label, *(c.name for c in schema.dense), *(c.name for c in schema.sparse)]
-    for names in (outputs, schema.columns, (schema.label, *schema.inputs)):
+    outputs = [each.name for kind in (schema.labels, schema.dense, schema.sparse) for each in kind]
+    joined = [name for table in schema.side_tables for name in table.columns]
+    for name in joined:
+        if name not in schema.feature_columns:
+            raise InputError(
+                f"data.side_tables has the column {name!r}, which no dense or categorical group "
+                f"uses. {suggest(name, schema.feature_columns)}"
+            )
+    for table in schema.side_tables:
+        if not table.columns or table.key in table.columns:
+            raise InputError(f"Side table {table.data} needs columns, which leave out its key.")
+        for column in schema.sparse:
+            if column.weights and (column.column in table.columns) != (
+                column.weights.removesuffix(WEIGHTS) in table.columns
+            ):
+                raise InputError(f"{column.column!r} and its weights must come from one table.")
+    labels = {label.column for label in schema.labels}
+    others = [name for name in schema.training_columns if name not in labels]
+    for names in (outputs, schema.columns, (*labels, *others, *schema.inputs, *joined)):
         for name, count in collections.Counter(name.casefold() for name in names).items():
             if count > 1:
                 raise InputError(f"[data] uses the name {name!r} twice, letter case aside.")
@@ -410,6 +411,6 @@ def _check_names(schema: Schema) -> None:
                     f"Cross {column.name!r} needs {name!r} to be a categorical feature with one id "
                     f"a row. {suggest(name, single)}"
                 )
-    for name in (schema.label, *schema.inputs):
-        if schema.columns and name not in schema.columns:
+    for name in (*schema.training_columns, *schema.inputs):
+        if schema.columns and name.removesuffix(WEIGHTS) not in schema.columns:
             raise InputError(f"data.columns lacks {name!r}. {suggest(name, schema.columns)}")

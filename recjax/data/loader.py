@@ -1,7 +1,7 @@
 """Global batches that depend on nothing but the seed, the step and the batch size."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
@@ -25,12 +25,14 @@ class Dataset:
         read_block: Returns `layout.block_rows` rows, or fewer at the end, by block number.
             Several threads may call it at once.
         num_skipped: Bad rows that were left out of its source.
+        unseen_rates: By feature, the share of ids that a loader makes 0, anew in each epoch.
     """
 
     layout: Layout
     num_rows: int
     read_block: Callable[[int], Block]
     num_skipped: int = 0
+    unseen_rates: Mapping[str, float] = dataclasses.field(default_factory=dict, compare=False)
 
     def head(self, num_rows: int) -> Self:
         """Returns the first `num_rows` rows."""
@@ -167,5 +169,13 @@ class Loader:
 
     def _read(self, epoch: int, number: int) -> Block:
         block = self.dataset.read_block(number)
+        for index, slot in enumerate(self.dataset.layout.slots):
+            if rate := self.dataset.unseen_rates.get(slot.feature.name):
+                ids, word = (
+                    slot.of(block),
+                    hashing.seed_words(1, self._seed or 0, epoch, number, index),
+                )
+                draws = hashing.mix(np.arange(ids.size, dtype=np.uint64) + word)
+                ids *= draws.reshape(ids.shape) >= np.uint64(rate * 2**64)
         size = min(self.dataset.num_rows - number * self._block_rows, self._block_rows)
         return block if self._seed is None else block.take(self._permutation(size, epoch, number))

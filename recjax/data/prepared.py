@@ -1,29 +1,34 @@
 """From whatever the user has to data sets that a loader can read."""
 
+import contextlib
 import dataclasses
+import functools
 import json
 import os
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from recjax.data import store, synthetic
+from recjax.data import folders, synthetic
 from recjax.data.batch import Batch
 from recjax.data.config import DataConfig
 from recjax.data.loader import Dataset
 from recjax.data.parser import Parser
 from recjax.data.preprocessing import pipeline
 from recjax.data.preprocessing.workers import Workers
+from recjax.data.profile import Profile
 from recjax.data.schema import KEY_RULES, Feature, LabelColumn
 from recjax.data.sources import discovery
 from recjax.data.sources.chunk import Request
 from recjax.data.transform import Transform
 from recjax.errors import InputError
-from recjax.storage import Path, manifest
+from recjax.storage import Path, check_free, commit_folder, manifest
 
 SYNTHETIC = "synthetic"
 DEFAULT_MEMORY = "2GiB"
+_WAIT_S = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +42,7 @@ class PreparedData:
         fingerprint: Of the rows and their order, so the same on every host.
         true_probabilities: `float32[eval rows]`, for synthetic data with a planted signal.
         test: The test rows, if there are any.
+        profile: What preprocessing saw; `None` for synthetic data and the first release's folders.
     """
 
     train: Dataset
@@ -45,11 +51,12 @@ class PreparedData:
     fingerprint: str
     true_probabilities: np.ndarray | None = None
     test: Dataset | None = None
+    profile: Profile | None = None
 
     @property
     def labels(self) -> tuple[LabelColumn, ...]:
         """What is predicted. The first is `Batch.labels`."""
-        return self.transform.schema.labels if self.transform else (LabelColumn("label", "label"),)
+        return self.train.layout.labels
 
     @property
     def features(self) -> tuple[Feature, ...]:
@@ -78,6 +85,8 @@ def prepare(
 ) -> PreparedData:
     """Returns the source's rows, preprocessing them unless that has been done.
 
+    Of several processes that share `cache_dir`, the first preprocesses and the others wait for it.
+
     Args:
         config: The columns and their treatment.
         source: A file, folder or glob; the output of `preprocess`; `"synthetic"`; a `tfds://`
@@ -88,7 +97,8 @@ def prepare(
         raw_keys: Keeps every feature's int64 keys, for hash tables, and fits no vocabulary.
         key_rules: Those of the transform that a run already has, so that it gets its ids again.
         show_progress: Shows progress bars on standard error.
-        on_progress: Called after each chunk or task, perhaps from another thread.
+        on_progress: Called after each chunk or task, perhaps from another thread; never while
+            it waits.
     """
     if isinstance(source, str) and source == SYNTHETIC:
         return _generate(config, seed, raw_keys)
@@ -98,17 +108,16 @@ def prepare(
         _check_settings(folder, settings)
         return _open(folder)
     schema = dataclasses.replace(config.schema(), key_rules=key_rules or KEY_RULES)
-    sources = pipeline.find_sources(config, source, Request(schema))
-    identity = [[found.identity for found in sources], settings, config.skip_bad_rows, seed]
+    sources = pipeline.find_sources(config, source, schema)
+    identity = [sources.identity, settings, config.skip_bad_rows, seed]
     folder = Path(cache_dir) / manifest.digest([1, identity])
     if key_rules and discovery.is_preprocessed(folder):
-        found = Transform.load(folder / "transform", verify=False).schema.key_rules
+        found = Transform.load(folder / folders.TRANSFORM, verify=False).schema.key_rules
         if found != key_rules:
             folder = Path(f"{folder}-{key_rules}")
-    if not discovery.is_preprocessed(folder):
-        workers = Workers(DEFAULT_MEMORY, None, show_progress, on_progress)
-        options = {"seed": seed, "raw_keys": raw_keys, "key_rules": schema.key_rules}
-        pipeline.fit_and_write(config, source, folder, workers, **options)
+    workers = Workers(DEFAULT_MEMORY, None, show_progress, on_progress)
+    write = functools.partial(pipeline.fit_and_write, config, sources, folder, workers, seed=seed)
+    _write_once(folder, lambda: write(raw_keys=raw_keys, key_rules=schema.key_rules))
     return _open(folder)
 
 
@@ -121,6 +130,7 @@ def preprocess(
     raw_keys: bool = False,
     memory: int | str = DEFAULT_MEMORY,
     scheduler: str | None = None,
+    scratch: str | os.PathLike | None = None,
     show_progress: bool = False,
 ) -> PreparedData:
     """Fits the transform on raw rows, and writes it and the shuffled rows to a new folder.
@@ -135,13 +145,12 @@ def preprocess(
         raw_keys: Keeps every feature's int64 keys.
         memory: The budget of this process or of each Dask worker, in bytes or like "2GiB".
         scheduler: The address of a Dask scheduler whose workers see `source` and `output`.
+        scratch: A folder for scratch files, which every worker sees. By default they lie in the
+            output, or among the temporary files if that is in a bucket.
         show_progress: Shows progress bars on standard error.
     """
     folder = Path(output)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(
-            f"{folder} exists and is not an empty folder. Remove it or choose another."
-        )
+    check_free(folder, pipeline.PARTS)
     if discovery.is_preprocessed(source) or (isinstance(source, str) and source == SYNTHETIC):
         raise InputError(f"{source} needs no preprocessing: train on it as it is.")
     if not isinstance(config, DataConfig):
@@ -149,14 +158,20 @@ def preprocess(
             f"preprocess takes a config's [data] table, not a {type(config).__name__}. Give "
             "recjax.load_config(...).data."
         )
-    workers = Workers(memory, scheduler, show_progress)
-    pipeline.fit_and_write(config, source, folder, workers, seed=seed, raw_keys=raw_keys)
+    workers = Workers(memory, scheduler, show_progress, scratch=scratch)
+    sources = pipeline.find_sources(config, source, config.schema())
+    with commit_folder(folder, pipeline.PARTS):
+        pipeline.fit_and_write(config, sources, folder, workers, seed=seed, raw_keys=raw_keys)
     return _open(folder)
 
 
 def load_preprocessed(folder: str | os.PathLike) -> PreparedData:
-    """Opens the output of `preprocess`. Rows are read only when a `Loader` asks for them."""
-    return _open(Path(folder))
+    """Opens the output of `preprocess`, or the `data/` in a run's work folder.
+
+    Rows are read only when a `Loader` asks for them.
+    """
+    path = Path(folder)
+    return _open(path if discovery.is_preprocessed(path) else _in_cache(path))
 
 
 def encode_dataset(
@@ -170,28 +185,31 @@ def encode_dataset(
     """Returns labelled rows as a fitted transform encodes them, in order, for evaluation.
 
     Of raw data that is every row. Of the output of `preprocess`, which must have the same
-    transform, it is the evaluation rows, or the training rows if none were held out.
+    transform, it is the evaluation rows, or else the test rows, or else the training rows.
     """
     if discovery.is_preprocessed(source):
         folder = Path(source)
-        if _read_manifest(folder)["transform"] != transform.fingerprint:
+        if folders.Contents.read(folder).transform != transform.fingerprint:
             raise InputError(
                 f"{folder} was encoded with another transform than the model's, so its ids mean "
                 "other things. Give the raw data instead."
             )
     else:
-        identity = discovery.find(source, Request(transform.schema)).identity
-        name = manifest.digest([1, identity, transform.fingerprint, skip_bad_rows])
-        folder = Path(cache_dir) / name
-        if not discovery.is_preprocessed(folder):
-            workers = Workers(DEFAULT_MEMORY, None, show_progress)
-            pipeline.encode_and_write(transform, source, folder, workers, skip_bad_rows)
+        found = discovery.find(source, Request(transform.schema))
+        name = manifest.digest([1, found.identity, transform.fingerprint, skip_bad_rows])
+        folder, workers = Path(cache_dir) / name, Workers(DEFAULT_MEMORY, None, show_progress)
+        arguments = transform, found, folder, workers, skip_bad_rows
+        _write_once(folder, functools.partial(pipeline.encode_and_write, *arguments))
     data = _open(folder)
-    return data.eval or data.train
+    return data.eval or data.test or dataclasses.replace(data.train, unseen_rates={})
 
 
 def read_keys(config: DataConfig, source: Any) -> Iterator[Batch]:
     """Yields all raw rows in order, with int64 keys for ids and no dense value standardized."""
+    if config.side_tables:
+        raise InputError(
+            "data.side_tables are joined by preprocessing: give a preprocessed folder."
+        )
     request = Request(config.schema(raw_keys=True))
     parser = Parser(request.schema)
     for piece in discovery.find(source, request).pieces():
@@ -204,6 +222,8 @@ def _generate(config: DataConfig, seed: int, raw_keys: bool) -> PreparedData:
     settings = config.synthetic
     sizes = [column.vocabulary_size for column in config.schema().sparse]
     described = [_values(each) for each in (settings, *generator.layout.features)]
+    if (layout := generator.layout).weights or layout.group is not None or config.labels:
+        described.append(manifest.stated([layout.labels, layout.weights, layout.group]))
     known = settings.planted and settings.eval_rows
     return PreparedData(
         generator.dataset(synthetic.TRAIN),
@@ -221,12 +241,39 @@ def _values(settings: Any) -> list:
     return [*list(stated.values())[:count], *list(stated.items())[count:]]
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
-    return pipeline.FORMAT.read(folder / pipeline.FILE).content
+def _write_once(folder: Path, write: Callable[[], None]) -> None:
+    """Fills a cache's folder, or waits for the process that does, and takes over if it fails."""
+    while not discovery.is_preprocessed(folder):
+        with contextlib.ExitStack() as stack:
+            try:
+                check_free(folder, pipeline.PARTS)
+            except InputError:
+                if discovery.is_preprocessed(folder):
+                    return
+                raise
+            try:
+                stack.enter_context(commit_folder(folder, pipeline.PARTS))
+            except InputError:
+                time.sleep(_WAIT_S)
+            else:
+                write()
+
+
+def _in_cache(cache: Path) -> Path:
+    """Returns the folder in a cache that has the training rows of the run beside it."""
+    finished = [each for each in cache.iterdir() if discovery.is_preprocessed(each)]
+    found = {f: contents for f in finished if (contents := folders.Contents.read(f)).train_rows}
+    if len(found) > 1 and (run := cache.parent / folders.TRANSFORM).exists():
+        wanted = Transform.load(run, verify=False).fingerprint
+        found = {f: c for f, c in found.items() if c.transform == wanted} or found
+    if len({contents.fingerprint for contents in found.values()}) > 1:
+        names = ", ".join(folder.name for folder in found)
+        raise InputError(f"{cache} holds several sets of rows. Name one of its folders: {names}.")
+    return next(iter(found), cache)
 
 
 def _check_settings(folder: Path, settings: dict[str, Any]) -> None:
-    stored = _read_manifest(folder)["settings"]
+    stored = folders.Contents.read(folder).settings
     settings = json.loads(json.dumps(settings))
     for key in settings | stored:
         if stored.get(key) != (value := settings.get(key)):
@@ -237,17 +284,16 @@ def _check_settings(folder: Path, settings: dict[str, Any]) -> None:
 
 
 def _open(folder: Path) -> PreparedData:
-    content, transform = _read_manifest(folder), Transform.load(folder / "transform")
-    if transform.fingerprint != content["transform"]:
-        raise InputError(f"{folder / 'transform'} is not the one that encoded these rows.")
-    layout, file_rows, skipped = transform.layout, content["file_rows"], content["skipped_rows"]
-    train, held_out = (
-        Dataset(layout, rows, store.block_reader(folder / name, layout, rows, file_rows), skipped)
-        for name, rows in (("train", content["train_rows"]), ("eval", content["eval_rows"]))
-    )
+    contents, transform = folders.Contents.read(folder), Transform.load(folder / folders.TRANSFORM)
+    if transform.fingerprint != contents.transform:
+        raise InputError(f"{folder / folders.TRANSFORM} is not the one that encoded these rows.")
+    train, held_out, test = contents.datasets(folder, transform.layout)
+    rates = {c.name: c.unseen_rate for c in transform.schema.sparse if c.unseen_rate}
     return PreparedData(
-        train,
+        dataclasses.replace(train, unseen_rates=rates),
         held_out if held_out.num_rows else None,
         transform,
-        content["fingerprint"],
+        contents.fingerprint,
+        test=test if test.num_rows else None,
+        profile=contents.profile,
     )

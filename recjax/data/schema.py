@@ -72,6 +72,7 @@ class DenseColumn:
     Attributes:
         vector: The column that holds this number at `index`, among `size`; otherwise the number is
             all of the column `name`.
+        float64: Whether it is filled and standardized from float64 values. Fitting decides that.
     """
 
     LAST_FIELD_OF_VERSION_1: ClassVar[str] = "standardize"
@@ -86,6 +87,7 @@ class DenseColumn:
     index: int = 0
     size: int = 1
     separator: str | None = None
+    float64: bool = False
 
     @property
     def column(self) -> str:
@@ -153,6 +155,11 @@ class SparseColumn:
             )
 
     @property
+    def holds_keys(self) -> bool:
+        """Whether the values of a column are its keys, as they are not for buckets and times."""
+        return bool(self.column and not self.boundaries and not self.time_part)
+
+    @property
     def table_name(self) -> str:
         return self.table or self.name
 
@@ -171,6 +178,7 @@ class SideTable:
         columns: Those of its columns that dense and categorical groups use.
         on: The log's column that holds the key, if that has another name.
         header: All its columns in order, for a text file without a header.
+        delimiter: Of a text file, if it is not that of `[data]`.
     """
 
     data: str
@@ -178,6 +186,7 @@ class SideTable:
     columns: tuple[str, ...]
     on: str | None = None
     header: tuple[str, ...] = ()
+    delimiter: str | None = None
 
     @property
     def log_column(self) -> str:
@@ -227,6 +236,15 @@ class Schema:
         return dataclasses.replace(first, logit_offset=math.log(self.keep_negatives)), *others
 
     @functools.cached_property
+    def weighted_labels(self) -> tuple[str, ...]:
+        """The names of the labels that do not weigh 1 in every row."""
+        return tuple(
+            label.name
+            for i, label in enumerate(self.labels)
+            if self.weight or label.optional or (i and self.keep_negatives < 1)
+        )
+
+    @functools.cached_property
     def feature_columns(self) -> tuple[str, ...]:
         """The columns that dense values and features are made of, those of side tables too."""
         names = [column.column for column in self.dense]
@@ -238,6 +256,7 @@ class Schema:
     def inputs(self) -> tuple[str, ...]:
         """The columns that every raw row must have, also one that is only scored."""
         joined = {name for table in self.side_tables for name in table.columns}
+        joined |= {column.weights or "" for column in self.sparse if column.column in joined}
         names = [name for name in self.feature_columns if name not in joined]
         return tuple(dict.fromkeys(names + [table.log_column for table in self.side_tables]))
 
@@ -265,6 +284,10 @@ class Schema:
             if column.encoding == "vocabulary":
                 firsts.setdefault(column.table_name, column)
         return firsts
+
+    def key_type(self, name: str) -> ValueType:
+        """Returns how a column's values become keys: as for its feature, if it has one."""
+        return next((c.type for c in self.sparse if c.holds_keys and c.column == name), "text")
 
     def with_raw_keys(self) -> Self:
         """Returns the schema in which every feature keeps its keys."""

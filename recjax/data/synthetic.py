@@ -12,6 +12,7 @@ from recjax.data.config import DataConfig
 from recjax.data.loader import Dataset
 
 TRAIN, EVAL = 0, 1
+_NUM_GROUPS = 1024
 
 
 class Generator:
@@ -21,8 +22,9 @@ class Generator:
         self._settings = config.synthetic
         self._seed = seed
         features = config.features(raw_keys=raw_keys)
-        self.layout = Layout(features, config.num_dense, full_bags=self._settings.full_bags)
-        self._sizes = [column.vocabulary_size or 2**31 - 1 for column in config.schema().sparse]
+        schema, full_bags = config.schema(), self._settings.full_bags
+        self.layout = Layout(features, config.num_dense, full_bags=full_bags, schema=schema)
+        self._sizes = [column.vocabulary_size or 2**31 - 1 for column in schema.sparse]
         self._strides = [_stride(size) for size in self._sizes]
 
     def dataset(self, split: int) -> Dataset:
@@ -60,8 +62,13 @@ class Generator:
         chances = np.full(block.num_rows, 0.25 if self._settings.labels == "clicks" else 0.5)
         if effects:
             chances = self._planted(block.floats[1 : 1 + self.layout.num_dense], effects)
-        if self._settings.labels != "uniform":
-            block.floats[0] = block.floats[0] < chances
+        for label in self.layout.labels:
+            line = block.floats[self.layout.targets[label.name]]
+            if self._settings.labels != "uniform":
+                line[...] = line < chances if label.kind == "binary" else chances
+        block.floats[list(self.layout.weights.values())] = 1
+        if self.layout.group is not None:
+            block.keys[self.layout.group] = random.integers(_NUM_GROUPS, size=block.num_rows)
         return block, chances
 
     def _ids(self, random: np.random.Generator, index: int, shape: tuple[int, ...]) -> np.ndarray:

@@ -1,10 +1,11 @@
 """The fitted encoding of raw rows, which training, evaluation and serving share."""
 
+import copy
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pydantic
@@ -14,10 +15,12 @@ from recjax.data.batch import Batch
 from recjax.data.block import Block, Layout
 from recjax.data.config import DataConfig
 from recjax.data.parser import Parser
+from recjax.data.parser.side_tables import FOLDER, SideTables
 from recjax.data.schema import Schema
 from recjax.data.sources import discovery, frames
 from recjax.data.sources.chunk import Request
 from recjax.data.vocabulary import Vocabularies
+from recjax.embeddings.bags import NO_ID, Array, Bags
 from recjax.errors import InputError, suggest
 from recjax.storage import Path, manifest
 
@@ -29,6 +32,13 @@ def _with_first_rules(content: dict[str, Any]) -> dict[str, Any]:
 
 
 _FILE, _FORMAT = "transform.json", manifest.Format("a recjax transform", [_with_first_rules])
+
+
+class Unseen(NamedTuple):
+    """Of a feature's `num_values` values, `num_unseen` are not in its vocabulary."""
+
+    num_unseen: int
+    num_values: int
 
 
 class Transform:
@@ -50,36 +60,48 @@ class Transform:
         moments: Mapping[str, tuple[float, float]],
         vocabularies: Vocabularies,
         checksum: str,
+        side_tables: SideTables | None = None,
     ):
-        self.schema = schema
-        self.features = tuple(column.feature(column.vocabulary_size) for column in schema.sparse)
-        self.num_dense = len(schema.dense)
-        self.layout = Layout(self.features, self.num_dense)
-        self._content = {
+        self.side_tables = side_tables
+        self._content: dict[str, Any] = {
             "schema": manifest.stated(schema),
             "moments": dict(moments),
             "vocabularies": checksum,
         }
+        if side_tables:
+            self._content["side_tables"] = side_tables.sizes
         self._version = _FORMAT.version
         self._vocabularies = vocabularies
+        numbers = {table: number for number, table in enumerate(schema.vocabularies)}
         self._tables = {
-            column.name: list(schema.vocabularies).index(column.table_name)
-            for column in schema.sparse
-            if column.encoding == "vocabulary"
+            c.name: numbers[c.table_name] for c in schema.sparse if c.encoding == "vocabulary"
         }
-        self._parser = Parser(schema)
+        self._arrange(schema, {column.name for column in schema.sparse})
+
+    def _arrange(self, schema: Schema, features: Collection[str]) -> None:
+        """Prepares to parse the schema's columns, and to put `features` of them in batches."""
+        columns = [column for column in schema.sparse if column.name in features]
+        self.schema = schema
+        self.features = tuple(column.feature(column.vocabulary_size) for column in columns)
+        self.num_dense = len(schema.dense)
+        self.layout = Layout(self.features, self.num_dense, schema=schema)
+        self._parser = Parser(schema, self.side_tables)
         self._request = Request(schema, labelled=False)
-        pairs = np.array([moments.get(column.name, (0, 1)) for column in schema.dense], float)
-        self._means, self._scales = pairs.reshape(-1, 2).T[:, :, None]
+        parsed, moments = self._parser.layout, self._content["moments"]
+        pairs = [moments.get(c.name, (0, 1)) if c.standardize else (0, 1) for c in schema.dense]
+        self._means, self._scales = np.array(pairs, float).reshape(-1, 2).T[:, :, None]
+        exact = [(i, column) for i, column in enumerate(schema.dense) if column.float64]
+        self._exact = np.array([i for i, _ in exact], int)
+        self._exact_lines = np.array([parsed.exact[column.name] for _, column in exact], int)
+        self._exact_logs = np.array([column.log for _, column in exact], bool)[:, None]
+        self._exact_fills = np.array([moments[column.name][0] for _, column in exact])[:, None]
         # Per encoding and line of a block: where it is, where it goes, and its table or size.
         lines: dict[str, list[tuple[int, int, int]]] = {}
-        for column, raw, slot in zip(
-            schema.sparse, self._parser.layout.slots, self.layout.slots, strict=True
-        ):
+        for column, slot in zip(columns, self.layout.slots, strict=True):
             number = self._tables.get(column.name, column.vocabulary_size or 0)
+            first = parsed.by_name[column.name].values.start
             lines.setdefault(column.encoding, []).extend(
-                (raw.values.start + i, slot.values.start + i, number)
-                for i in range(column.bag_size)
+                (first + i, slot.values.start + i, number) for i in range(column.bag_size)
             )
         self._lines = {encoding: np.array(found).T for encoding, found in lines.items()}
 
@@ -90,14 +112,19 @@ class Transform:
 
     @classmethod
     def load(cls, folder: str | os.PathLike, *, verify: bool = True) -> Self:
-        """Reads a saved transform. `verify` reads the vocabularies once, to check their bytes."""
+        """Reads a saved transform. `verify` reads its tables once, to check their bytes."""
         path = Path(folder)
         content, version, stored = _FORMAT.read(path / _FILE)
         schema = _schema_adapter().validate_python(content["schema"])
         vocabularies = open_vocabularies(path, schema)
-        if verify and vocabularies.checksum() != content["vocabularies"]:
-            raise InputError(f"The vocabularies in {path} are damaged. Copy the folder again.")
-        transform = cls(schema, content["moments"], vocabularies, content["vocabularies"])
+        sizes = content.get("side_tables")
+        side_tables = SideTables(path / FOLDER, schema, sizes) if sizes else None
+        if verify and checksum_of(vocabularies, side_tables) != content["vocabularies"]:
+            what = "vocabularies or side tables" if side_tables else "vocabularies"
+            raise InputError(f"The {what} in {path} are damaged. Copy the folder again.")
+        transform = cls(
+            schema, content["moments"], vocabularies, content["vocabularies"], side_tables
+        )
         # Checkpoints and exports name it by the fingerprint of what was stored.
         transform._content, transform._version = stored, version
         return transform
@@ -106,11 +133,13 @@ class Transform:
     def stated(cls, config: DataConfig, *, raw_keys: bool = False) -> Self:
         """Returns the transform of a config that leaves nothing to fit."""
         schema = config.schema(raw_keys=raw_keys)
-        unfitted = [column.name for column in schema.dense if column.standardize]
+        unfitted = [column.name for column in schema.dense if column.is_fitted]
+        unfitted += [name for table in schema.side_tables for name in table.columns]
         unfitted += [column.name for column in schema.sparse if column.encoding == "vocabulary"]
         if unfitted:
             raise InputError(
-                f"{unfitted[0]!r} is standardized or has a vocabulary: it must be fitted on data."
+                f"{unfitted[0]!r} is standardized, joined or has a vocabulary: it must be fitted "
+                "on data."
             )
         sparse = tuple(
             dataclasses.replace(column, vocabulary_size=feature.vocabulary_size)
@@ -135,11 +164,37 @@ class Transform:
             raise InputError(f"{path} holds another transform. Remove it or choose another.")
         path.mkdir()
         self._vocabularies.save(path)
+        if self.side_tables:
+            self.side_tables.save(path / FOLDER)
         self.write_manifest(path)
 
     def write_manifest(self, folder: Path) -> None:
-        """Completes a folder that already holds the vocabularies."""
+        """Completes a folder that already holds the vocabularies and side tables."""
         _FORMAT.write(folder / _FILE, self._content, version=self._version)
+
+    def only(self, features: Collection[str], *, dense: bool, join: bool = True) -> Self:
+        """Returns a view that makes some features, and asks only for the columns behind them.
+
+        It is saved and fingerprinted as the whole transform is.
+
+        Args:
+            dense: Whether it makes the dense values too.
+            join: Whether it looks in the side tables. Otherwise rows bring those columns along.
+        """
+        known = {feature.name for feature in self.features}
+        for name in set(features) - known:
+            raise InputError(f"There is no feature {name!r}. {suggest(name, sorted(known))}")
+        parts = {name for c in self.schema.sparse if c.name in features for name in c.crossed}
+        schema = dataclasses.replace(
+            self.schema,
+            dense=self.schema.dense if dense else (),
+            sparse=tuple(c for c in self.schema.sparse if c.name in features or c.name in parts),
+        )
+        used = set(schema.feature_columns if join else ())
+        tables = tuple(table for table in schema.side_tables if used.intersection(table.columns))
+        view = copy.copy(self)
+        view._arrange(dataclasses.replace(schema, side_tables=tables), features)
+        return view
 
     def encode(self, rows: Any) -> Batch:
         """Encodes rows that are in memory, in order. Labels are 0 where there is no valid one.
@@ -167,14 +222,31 @@ class Transform:
             raise InputError(f"{feature!r} has no vocabulary. {suggest(feature, self._tables)}")
         return self._vocabularies.keys(self._tables[feature])
 
+    def count_unseen(self, ids: Mapping[str, Array | Bags]) -> dict[str, Unseen]:
+        """Counts the values in a batch's `ids` that got id 0, for each feature with a vocabulary.
+
+        Those are the values that training did not see, or saw too rarely to keep.
+        """
+        counts = {}
+        for name in (name for name in self._tables if name in ids):
+            given = ids[name]
+            found = np.asarray(given.ids if isinstance(given, Bags) else given)
+            if isinstance(given, Bags) and given.lengths is not None:
+                found = found[np.arange(found.shape[1]) < np.asarray(given.lengths)[:, None]]
+            counts[name] = Unseen(*(int(np.count_nonzero(a)) for a in (found == 0, found != NO_ID)))
+        return counts
+
     def apply(self, parsed: Block) -> Block:
         """Finishes a block from `Parser`."""
-        block = self.layout.zeros(parsed.num_rows)
-        block.floats[...] = parsed.floats
+        layout, source = self.layout, self._parser.layout
+        block = layout.zeros(parsed.num_rows)
+        block.floats[: 1 + self.num_dense] = parsed.floats[: 1 + self.num_dense]
+        if num_last := len(layout.targets) - 1 + len(layout.weights):
+            block.floats[-num_last:] = parsed.floats[-num_last:]
+        if layout.group is not None:
+            block.keys[layout.group] = parsed.keys[source.group]
         if self._content["moments"]:
-            dense = block.floats[1 : 1 + self.num_dense]
-            dense[...] = (dense - self._means) / self._scales
-        block.ints[self.layout.num_ids :] = parsed.ints
+            self._standardize(parsed, block.floats[1 : 1 + self.num_dense])
         step = max(_GROUP_VALUES // max(parsed.num_rows, 1), 1)
         for encoding, lines in self._lines.items():
             target = block.keys if encoding == "raw" else block.ints
@@ -188,10 +260,26 @@ class Transform:
                 elif encoding == "modulo":
                     keys %= numbers[:, None]
                 target[targets] = keys
-        for slot in self.layout.slots:
+        for slot in layout.slots:
             if slot.lengths is not None:
+                _, _, lengths, weights = source.by_name[slot.feature.name]
+                block.ints[slot.lengths] = parsed.ints[lengths]
                 slot.of(block)[...] *= slot.present(block)
+                if weights is not None:
+                    block.floats[slot.weights] = parsed.floats[weights]
         return block
+
+    def _standardize(self, parsed: Block, dense: np.ndarray) -> None:
+        x = dense.astype(np.float64)
+        if len(self._exact):
+            exact = parsed.keys[self._exact_lines].view(np.float64)
+            np.log1p(exact, out=exact, where=self._exact_logs)
+            x[self._exact] = np.where(np.isnan(exact), self._exact_fills, exact)
+        dense[...] = (x - self._means) / self._scales
+
+
+def checksum_of(vocabularies: Vocabularies, side_tables: SideTables | None) -> str:
+    return vocabularies.checksum() + (side_tables.checksum() if side_tables else "")
 
 
 def open_vocabularies(folder: Path, schema: Schema) -> Vocabularies:

@@ -40,8 +40,8 @@ class Vocabularies:
         self._first_hashes = self._sizes.cumsum() - self._sizes
         self._first_starts = (1 << bits).cumsum() - (1 << bits)
         self._tables = np.stack([self._first_hashes, self._first_starts, self._sizes, 64 - bits], 1)
-        self._hashes = _load(folder / _HASHES, "<u8", sum(sizes))
-        self._starts = _load(folder / _STARTS, "<i4", (1 << bits).sum())
+        self._hashes = load_array(folder / _HASHES, "<u8", sum(sizes))
+        self._starts = load_array(folder / _STARTS, "<i4", (1 << bits).sum())
 
     def lookup(self, tables: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """Returns the ids of `int64[lines, rows]` keys; `tables[line]` numbers their vocabulary."""
@@ -75,10 +75,8 @@ class Vocabularies:
         return digest.hexdigest()
 
     def save(self, folder: Path) -> None:
-        for name, array in ((_HASHES, self._hashes), (_STARTS, self._starts)):
-            with commit_file(folder / name) as file:
-                for start in range(0, len(array), _STEP):
-                    file.write(array[start : start + _STEP].tobytes())
+        save_array(folder / _HASHES, self._hashes)
+        save_array(folder / _STARTS, self._starts)
 
 
 def write(folder: Path, tables: Iterable[tuple[int, Iterable[np.ndarray]]]) -> None:
@@ -105,7 +103,15 @@ def _write_starts(file: IO[bytes], slots: np.ndarray, rank: int, start: int, sto
         file.write((rank + first + counts.cumsum() - counts).astype("<i4").tobytes())
 
 
-def _load(path: Path, dtype: str, count: int) -> np.ndarray:
+def save_array(path: Path, array: np.ndarray) -> None:
+    data = array.view(np.uint8)
+    with commit_file(path) as file:
+        for start in range(0, len(data), 8 * _STEP):
+            file.write(data[start : start + 8 * _STEP].data)
+
+
+def load_array(path: Path, dtype: str | np.dtype, count: int) -> np.ndarray:
+    """Returns the `count` items of a file, which is memory-mapped if it is local."""
     if not count:
         return np.zeros(0, dtype)
     if not path.exists() or path.stat().size != count * np.dtype(dtype).itemsize:

@@ -4,7 +4,7 @@ import pathlib
 import pydantic
 import pytest
 
-from recjax.data import Categorical, Cross, DataConfig, Dense, Feature, Synthetic
+from recjax.data import Categorical, Cross, DataConfig, Dense, Feature, Label, SideTable, Synthetic
 from recjax.errors import InputError
 
 ONE = {"categorical": [{"columns": ["a"]}]}
@@ -59,5 +59,5 @@ def test_mistakes(table, message):
 
 def test_every_key_is_documented():
     page = (pathlib.Path(__file__).parents[2] / "docs/data.md").read_text()
-    for table in (DataConfig, Dense, Categorical, Cross, Synthetic):
+    for table in (DataConfig, Label, Dense, Categorical, Cross, SideTable, Synthetic):
         assert [f.name for f in dataclasses.fields(table) if f"`{f.name}`" not in page] == []

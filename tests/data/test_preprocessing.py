@@ -1,12 +1,15 @@
 import collections
 import concurrent.futures
 import dataclasses
+import errno
+import functools
 import gzip
 import itertools
 import json
 import os
 import statistics
 import threading
+import types
 
 import numpy as np
 import polars as pl
@@ -18,16 +21,21 @@ from recjax.data import (
     Cross,
     DataConfig,
     Dense,
+    Label,
+    SideTable,
     encode_dataset,
     hashing,
+    load_preprocessed,
     native_functions,
     prepare,
+    prepared,
     preprocess,
     store,
 )
-from recjax.data.preprocessing import pipeline, workers
+from recjax.data.preprocessing import pipeline, spill, workers
 from recjax.data.sources import frames
 from recjax.errors import InputError
+from recjax.storage import Lease, Path
 from tests.data import samples
 from tests.data.samples import CRITEO, assert_same, join, whole
 
@@ -42,6 +50,17 @@ CONFIG = DataConfig(
     ),
     crosses=(Cross(("user", "item")),),
     eval_fraction=1 / 7,
+)
+JOINED = dataclasses.replace(
+    CONFIG,
+    labels=(Label("label"), Label("stay", kind="soft", optional=True)),
+    dense=(Dense(("at",), standardize=True), Dense(("year",), fill="mean")),
+    side_tables=(SideTable("../items.csv", "item", ("year",)),),
+    group="user",
+    keep_negatives=0.5,
+    time="at",
+    split="time",
+    test_fraction=0.1,
 )
 SMALL = DataConfig(categorical=(Categorical(("a",)),))
 
@@ -58,6 +77,8 @@ def frame():
         "user": [f"user {i}" for i in random.zipf(1.2, NUM_ROWS)],
         "item": random.integers(-9000, 9000, NUM_ROWS),
         "tags": ["|".join(map(str, bag)) for bag in tags],
+        "at": random.integers(1_700_000_000, 1_700_000_500, NUM_ROWS),
+        "stay": pl.Series(random.random(NUM_ROWS)).scatter(range(0, NUM_ROWS, 3), None),
         "scores": ["|".join(str(tag / 8) for tag in bag) for bag in tags],
     }
     return pl.DataFrame(columns)
@@ -72,7 +93,14 @@ def folder(frame, tmp_path_factory):
     frame[5:9000].write_parquet(folder / "many/part2.parquet", row_group_size=1000)
     (folder / "many/part3.csv").touch()
     (folder / "many/part10.gz").write_bytes(gzip.compress(frame[9000:].write_csv().encode(), 1))
+    items = np.arange(-8000, 9000)
+    pl.DataFrame({"item": items, "year": 1900 + items % 99}).write_csv(folder / "items.csv")
     return folder
+
+
+@pytest.fixture(scope="module")
+def joined(folder):
+    return preprocess(JOINED, folder / "many", folder / "joined", seed=1)
 
 
 @pytest.fixture(scope="module")
@@ -94,8 +122,15 @@ def test_chunked_equals_one_pass(source, memory, folder, reference, tmp_path):
     assert os.listdir(tmp_path) == ["out"]
 
 
+def test_chunked_equals_one_pass_with_side_tables_times_and_sampling(folder, joined, tmp_path):
+    data = preprocess(JOINED, folder / "many", tmp_path / "out", seed=1, memory="6MiB")
+    assert_same_data(data, joined)
+    assert data.profile == joined.profile
+    assert_same(whole(data.test), whole(joined.test))
+
+
 @pytest.mark.slow
-def test_dask_equals_one_pass(folder, reference, tmp_path):
+def test_dask_equals_one_pass(folder, reference, joined, tmp_path):
     import distributed
 
     options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
@@ -103,6 +138,9 @@ def test_dask_equals_one_pass(folder, reference, tmp_path):
     with distributed.LocalCluster(n_workers=2, **options) as cluster:
         on_dask = {"seed": 1, "memory": "4MiB", "scheduler": cluster.scheduler_address}
         assert_same_data(preprocess(CONFIG, folder / "many", tmp_path / "a", **on_dask), reference)
+        on_dask["scratch"] = tmp_path / "scratch"
+        assert_same_data(preprocess(JOINED, folder / "many", tmp_path / "c", **on_dask), joined)
+        assert not os.listdir(tmp_path / "scratch")
         with distributed.Client(cluster) as client:
             executed = client.run(lambda dask_worker: dask_worker.state.executed_count)
         assert len(executed) == 2 and all(executed.values())
@@ -194,7 +232,7 @@ def test_hugectr_files(tmp_path):
 
 def test_interrupted_run_leaves_nothing(tmp_path, monkeypatch):
     def interrupt(*arguments):
-        assert not (tmp_path / "out").exists()
+        assert not (tmp_path / "out/_recjax.json").exists()
         raise KeyboardInterrupt
 
     monkeypatch.setattr(store, "write_file", interrupt)
@@ -217,7 +255,7 @@ def test_an_error_stops_the_other_readers_and_leaves_no_thread(tmp_path, monkeyp
 
     monkeypatch.setattr(workers, "_num_cores", lambda: 2)
     monkeypatch.setattr(frames, "pieces", lambda table, request: [bad, long])
-    monkeypatch.setattr(pipeline, "_adapt", lambda request, pieces: request.schema)
+    monkeypatch.setattr(pipeline, "adapt", lambda schema, request, pieces: schema)
     threads = set(threading.enumerate())
     with pytest.raises(InputError, match="column label"):
         preprocess(SMALL, {"a": [1], "label": [0]}, tmp_path / "out")
@@ -248,6 +286,58 @@ def test_cache_is_reused_until_source_or_config_change(tmp_path):
     assert entries(raw_keys=True) == 3
     samples.write(path, [("label", "a"), ("1", "yy")])
     assert entries() == 4
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_one_host_preprocesses_while_the_others_wait(fails, tmp_path, monkeypatch):
+    def write_once_all_wait(*arguments, write=pipeline.fit_and_write, **options):
+        writers.append(threading.get_ident())
+        assert waiting.wait(60)
+        if fails and len(writers) == 1:
+            raise KeyboardInterrupt
+        write(*arguments, **options)
+
+    def host():
+        beat = functools.partial(beats.append, threading.get_ident())
+        return prepare(SMALL, {"a": [1], "label": [0]}, tmp_path, seed=0, on_progress=beat)
+
+    writers, beats, waiting = [], [], threading.Event()
+    monkeypatch.setattr(pipeline, "fit_and_write", write_once_all_wait)
+    monkeypatch.setattr(prepared, "time", types.SimpleNamespace(sleep=lambda _: waiting.set()))
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        hosts = [pool.submit(host) for _ in range(2)]
+    assert sum(not each.exception() for each in hosts) == 2 - fails
+    assert len(writers) == 1 + fails and set(beats) == {writers[-1]}
+
+
+def test_what_a_killed_run_left_is_replaced(tmp_path):
+    (tmp_path / "out/_scratch/old").mkdir(parents=True)
+    (tmp_path / "out/eval").mkdir()
+    with Lease(Path(tmp_path / "out/_unfinished.json")) as lease:
+        lease.abandon()
+    preprocess(SMALL, {"a": [1], "label": [0]}, tmp_path / "out")
+    assert sorted(os.listdir(tmp_path / "out")) == ["_recjax.json", "train", "transform"]
+
+
+def test_a_full_scratch_disk_is_named(tmp_path, monkeypatch):
+    def fill_up(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(spill, "_parse_piece", fill_up)
+    with pytest.raises(OSError, match=r"Cannot write in .*scratch/.*: No space left"):
+        preprocess(SMALL, {"a": [1], "label": [0]}, tmp_path / "out", scratch=tmp_path / "scratch")
+
+
+def test_a_work_folders_data_opens(tmp_path):
+    cache = tmp_path / "data"
+    first = prepare(SMALL, {"a": [1], "label": [0]}, cache, seed=0)
+    encode_dataset(first.transform, {"a": [1], "label": [1]}, cache)
+    assert load_preprocessed(cache).fingerprint == first.fingerprint
+    second = prepare(SMALL, {"a": [2], "label": [0]}, cache, seed=0)
+    with pytest.raises(InputError, match="several sets of rows"):
+        load_preprocessed(cache)
+    second.transform.save(tmp_path / "transform")
+    assert load_preprocessed(cache).fingerprint == second.fingerprint
 
 
 def test_preprocessed_folder_as_a_source(folder, reference, tmp_path):

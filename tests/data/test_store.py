@@ -4,6 +4,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import recjax
+from recjax.data import Categorical, DataConfig, Dense
 from recjax.data.sources import parquet
 from tests.data import samples
 
@@ -49,3 +50,27 @@ def test_rewritten_files_give_the_same_rows_or_an_error(tmp_path):
     for changed, group_rows in [(table[1:], None), (table.drop(["I3"]), None), (table, 5)]:
         with pytest.raises(recjax.InputError, match="not the file that was written"):
             reread(changed, row_group_size=group_rows)
+
+
+@pytest.mark.parametrize("has_bags", [False, True])
+def test_a_flipped_bit_changes_no_row_unnoticed(has_bags, tmp_path):
+    random = np.random.default_rng(0)
+    rows = {name: random.integers(2, size=200) for name in ("label", "x", "w", "b")}
+    rows["a"] = [list(range(1 + has_bags * (i % 3))) for i in range(200)]
+    groups = (Categorical(("a",), bag_size=1 + 2 * has_bags), Categorical(("b",), encoding="raw"))
+    config = DataConfig(dense=(Dense(("x",)),), categorical=groups, weight="w", eval_fraction=0.5)
+    clean = samples.whole(recjax.preprocess(config, rows, tmp_path / "out").eval)
+    path, num_noticed = tmp_path / "out/eval/part-00000.parquet", 0
+    original = path.read_bytes()
+    for bit in random.integers(8 * len(original), size=100):
+        damaged = bytearray(original)
+        damaged[bit // 8] ^= 1 << bit % 8
+        path.write_bytes(damaged)
+        try:
+            samples.assert_same(
+                samples.whole(recjax.load_preprocessed(path.parents[1]).eval), clean
+            )
+        except recjax.InputError as error:
+            num_noticed += 1
+            assert str(path) in str(error)
+    assert num_noticed > 50

@@ -3,13 +3,14 @@
 import dataclasses
 import os
 import pathlib
+import shutil
 
 import numpy as np
 import pydantic
 import pytest
 
 import recjax
-from recjax.data import Dense, Transform, encode_dataset, prepare, schema, transform
+from recjax.data import Dense, Transform, encode_dataset, folders, prepare, schema, transform
 from recjax.data.preprocessing import pipeline
 from recjax.data.sources import discovery
 from recjax.storage import manifest
@@ -117,7 +118,7 @@ def test_it_opens_and_refits_alike_when_the_formats_gain_a_field(tmp_path, monke
     old = recjax.load_preprocessed(FOLDER / "preprocessed")
     monkeypatch.setattr("recjax.data.config.Schema", Later)
     monkeypatch.setattr(transform, "_schema_adapter", lambda: pydantic.TypeAdapter(Later))
-    for module, name in [(transform, "_FORMAT"), (pipeline, "FORMAT")]:
+    for module, name in [(transform, "_FORMAT"), (folders, "FORMAT")]:
         upgrades = [*getattr(module, name).upgrades, lambda content: content | {"added": 0}]
         monkeypatch.setattr(module, name, manifest.Format("a later format", upgrades))
     config = recjax.load_config(FOLDER / "config.toml").data
@@ -127,3 +128,11 @@ def test_it_opens_and_refits_alike_when_the_formats_gain_a_field(tmp_path, monke
         assert data.transform.schema.flavour == "plain"
         assert data.transform.fingerprint == old.transform.fingerprint
         assert_same(whole(data.train).ids, whole(old.train).ids)
+
+
+def test_damage_to_its_rows_is_found(tmp_path):
+    folder = shutil.copytree(FOLDER / "preprocessed", tmp_path / "copy")
+    path, key = folder / "train/part-00000.parquet", np.int64(2**53 + 1)
+    path.write_bytes(path.read_bytes().replace(key.tobytes(), (key ^ 2).tobytes()))
+    with pytest.raises(recjax.InputError, match="are damaged"):
+        whole(recjax.load_preprocessed(folder).train)

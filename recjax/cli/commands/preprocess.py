@@ -1,7 +1,7 @@
 """Fit a config's transform on raw data, and write the rows as shuffled Parquet.
 
 Usage: recjax preprocess --config=NAME|FILE --data=PATH --output=DIR [--memory=2GiB]
-           [--scheduler=ADDRESS] [--set KEY=VALUE]...
+           [--scheduler=ADDRESS] [--scratch=DIR] [--set KEY=VALUE]...
 """
 
 import signal
@@ -17,6 +17,7 @@ flags.DEFINE_string("data", None, "A raw file, a folder, a glob or tfds://NAME."
 flags.DEFINE_string("output", None, "The folder to make; train takes it as --data.", FLAGS)
 flags.DEFINE_string("memory", "2GiB", "The budget of this process, or of each Dask worker.", FLAGS)
 flags.DEFINE_string("scheduler", None, "The address of a Dask scheduler to work on.", FLAGS)
+flags.DEFINE_string("scratch", None, "A folder for scratch files, in place of the output.", FLAGS)
 
 
 def main(argv: list[str]) -> None:
@@ -37,15 +38,17 @@ def main(argv: list[str]) -> None:
             raw_keys=config.embeddings.raw_keys,
             memory=FLAGS.memory,
             scheduler=FLAGS.scheduler,
+            scratch=FLAGS.scratch,
             show_progress=True,
         )
     finally:
         signal.signal(signal.SIGTERM, previous)
     if data.num_skipped:
         print(f"Bad rows left out: {data.num_skipped:,}")
-    num_eval = data.eval.num_rows if data.eval else 0
-    print(
-        f"Wrote {data.train.num_rows:,} training and {num_eval:,} evaluation rows to {FLAGS.output}"
-    )
+    train, held_out = f"{data.train.num_rows:,} training", data.eval.num_rows if data.eval else 0
+    rows = f"{train} and {held_out:,} evaluation"
+    if data.test:
+        rows = f"{train}, {held_out:,} evaluation and {data.test.num_rows:,} test"
+    print(f"Wrote {rows} rows to {FLAGS.output}")
     sizes = [feature.vocabulary_size or 0 for feature in data.features]
     print(f"Features: {len(sizes)}, with {sum(sizes):,} table rows; {sizes.count(0)} keep raw keys")

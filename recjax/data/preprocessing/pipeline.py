@@ -1,30 +1,42 @@
-"""Runs the steps, and makes their folder appear at once or not at all."""
+"""Runs the steps from raw sources to a preprocessed folder."""
 
 import contextlib
 import dataclasses
-import itertools
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
-from fractions import Fraction
 from typing import Any
 
-import pyarrow as pa
-
-from recjax.data import values
+from recjax.data import folders
 from recjax.data.config import DataConfig
-from recjax.data.preprocessing import fit, shuffle, spill
-from recjax.data.preprocessing.split import Split
+from recjax.data.parser import side_tables
+from recjax.data.parser.cells import Tally
+from recjax.data.preprocessing import fit, joining, profiling, shuffle, spill, split
+from recjax.data.preprocessing.adapt import adapt
 from recjax.data.preprocessing.workers import Workers
+from recjax.data.profile import Profile
 from recjax.data.schema import KEY_RULES, Schema
 from recjax.data.sources import discovery
-from recjax.data.sources.chunk import Piece, Request
+from recjax.data.sources.chunk import Request, warn_once
 from recjax.data.transform import Transform
 from recjax.errors import InputError
-from recjax.storage import Path, commit_file, expand, is_bucket, manifest
+from recjax.storage import Path, is_bucket, manifest
 
-FILE, FORMAT = discovery.PREPROCESSED_FILE, manifest.Format("preprocessed data")
+_SCRATCH = "_scratch"
+PARTS = (folders.FILE, folders.TRANSFORM, *split.NAMES, _SCRATCH)
+"""All that is written in the output, for `commit_folder`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Sources:
+    """The source, the files that are held out by the key that names them, and the side tables."""
+
+    main: discovery.Source
+    held_out: dict[str, discovery.Source]
+    side_tables: list[discovery.Source]
+
+    @property
+    def identity(self) -> list:
+        return [each.identity for each in (self.main, *self.held_out.values(), *self.side_tables)]
 
 
 def settings(config: DataConfig, *, raw_keys: bool) -> dict[str, Any]:
@@ -40,24 +52,35 @@ def settings(config: DataConfig, *, raw_keys: bool) -> dict[str, Any]:
                 del column["frequency_threshold"], column["max_vocabulary_size"]
             result |= {f"{key} of {kind} {column['name']}": value for key, value in column.items()}
     schema |= {key: getattr(config, key) for key in ("split", "eval_data", "shuffle")}
+    later = ("eval_from", "test_fraction", "test_data", "test_from")
+    schema |= {key: value for key, value in manifest.stated(config).items() if key in later}
     return result | schema | {"eval_fraction": config.held_out_fraction}
 
 
-def find_sources(config: DataConfig, source: Any, request: Request) -> list[discovery.Source]:
-    """Returns the source, and after it the evaluation source if the config names one."""
-    if not config.eval_data:
-        return [discovery.find(source, request)]
-    try:
-        held_out = discovery.find(discovery.beside(source, config.eval_data), request)
-    except InputError as error:
-        discovery.find(source, request)  # A mistake there is the likelier cause.
-        raise InputError(f"data.eval_data: {error}") from error
-    return [discovery.find(source, request, exclude=held_out.files), held_out]
+def find_sources(config: DataConfig, source: Any, schema: Schema) -> Sources:
+    """Finds every file that the config names. Those are left out of the source."""
+    request = Request(schema)
+
+    def beside(key: str, name: str, own: Request) -> discovery.Source:
+        try:
+            return discovery.find(discovery.beside(source, name), own)
+        except InputError as error:
+            discovery.find(source, request)  # A mistake there is the likelier cause.
+            raise InputError(f"data.{key}: {error}") from error
+
+    names = {key: getattr(config, key) for key in split.HELD_OUT}
+    held_out = {key: beside(key, name, request) for key, name in names.items() if name}
+    joined = [
+        beside("side_tables", table.data, side_tables.request(schema, table))
+        for table in schema.side_tables
+    ]
+    others = [file for found in (*held_out.values(), *joined) for file in found.files]
+    return Sources(discovery.find(source, request, exclude=others), held_out, joined)
 
 
 def fit_and_write(
     config: DataConfig,
-    source: Any,
+    sources: Sources,
     output: Path,
     workers: Workers,
     *,
@@ -65,42 +88,54 @@ def fit_and_write(
     raw_keys: bool,
     key_rules: int = KEY_RULES,
 ) -> None:
-    """Fits a transform on the source's training rows, and writes it and the encoded rows."""
+    """Fits a transform on the training rows, and fills `output` with it and the encoded rows."""
+    pieces, side_pieces = sources.main.pieces(), [each.pieces() for each in sources.side_tables]
+    held_out = [(each, each.pieces(), split.HELD_OUT[k]) for k, each in sources.held_out.items()]
+    if len(held_out) == 2 and held_out[0][0].identity == held_out[1][0].identity:
+        held_out = [(*held_out[0][:2], split.ALTERNATE)]
     schema = dataclasses.replace(config.schema(raw_keys=raw_keys), key_rules=key_rules)
     request = _request(schema, config.skip_bad_rows, workers)
-    sources = [(found.name, found.pieces()) for found in find_sources(config, source, request)]
-    request = dataclasses.replace(request, schema=_adapt(request, sources[0][1]))
-    with _staged(output) as (folder, scratch), workers:
-        spills, sizes, num_skipped = _parse(sources, request, workers, scratch)
-        # As a ratio, so that a seventh of 7 rows is one however the float was rounded.
-        share = Fraction(config.held_out_fraction).limit_denominator(10**6)
-        num_eval = sum(sizes[1:]) + int(sizes[0] * share)
-        if config.held_out_fraction and not num_eval:
-            raise InputError(
-                f"{sources[0][0]} has too few rows, {sizes[0]}, to hold out "
-                f"{config.held_out_fraction:.3g} of them. Set data.eval_fraction, or 0 for none."
-            )
-        num_train = sum(sizes) - num_eval
-        num_shuffled = sum(sizes) if config.split == "random" else num_train * config.shuffle
-        split = Split(num_train, num_eval, num_shuffled, seed)
-        transform = fit.fit(request.schema, spills, split, workers, scratch, folder / "transform")
-        written = shuffle.write(spills, split, transform, workers, scratch, folder, output)
-        _finish(folder, split, transform, written, num_skipped, settings(config, raw_keys=raw_keys))
+    schema = adapt(schema, request, pieces)
+    for table, own in zip(schema.side_tables, side_pieces, strict=True):
+        schema = adapt(schema, side_tables.request(schema, table), own)
+    request = dataclasses.replace(request, schema=schema)
+    with _working(output, workers) as saved:
+        joined = None
+        side_tallies: list[Tally] = []
+        if side_pieces:
+            folder = saved / side_tables.FOLDER
+            joined, side_tallies = joining.write(request, side_pieces, workers, folder)
+        parsed = [spill.parse(sources.main.name, pieces, request, joined, workers)]
+        parsed += [spill.parse(s.name, own, request, joined, workers) for s, own, _ in held_out]
+        rules = [split.rule_for(config, schema, parsed[0].spills, workers, seed)]
+        rules += [rule for _, _, rule in held_out]
+        ruled = [(each.spills, rule) for each, rule in zip(parsed, rules, strict=True)]
+        rows, parts = split.place(ruled, workers, seed if config.shuffle else None)
+        split.check(config, parts, sources.main.name, parsed[0].num_rows)
+        tally = _total(schema, parsed)
+        transform, distinct = fit.fit(schema, joined, rows, workers, saved)
+        sampled = profiling.sample(schema, rows, workers)
+        written = shuffle.write(rows, parts, saved, workers, output)
+        if is_bucket(output):
+            transform.save(output / folders.TRANSFORM)
+    profile = profiling.assemble(schema, sampled, distinct, written.unseen, tally, side_tallies)
+    _finish(output, parts, transform, written, parsed, settings(config, raw_keys=raw_keys), profile)
 
 
 def encode_and_write(
-    transform: Transform, source: Any, output: Path, workers: Workers, skip_bad_rows: bool
+    transform: Transform, source: discovery.Source, output: Path, workers: Workers, skip: bool
 ) -> None:
-    """Writes all rows of the source, in order, as evaluation rows."""
-    request = _request(transform.schema, skip_bad_rows, workers)
-    found = discovery.find(source, request)
-    with _staged(output) as (folder, scratch), workers:
-        sources = [(found.name, found.pieces())]
-        spills, [num_rows], num_skipped = _parse(sources, request, workers, scratch)
-        transform.save(folder / "transform")
-        split = Split(0, num_rows, 0, 0)
-        written = shuffle.write(spills, split, transform, workers, scratch, folder, output)
-        _finish(folder, split, transform, written, num_skipped, {})
+    """Fills `output` with all rows of the source, in order, as evaluation rows."""
+    request, pieces = _request(transform.schema, skip, workers), source.pieces()
+    with _working(output, workers) as saved:
+        parsed = spill.parse(source.name, pieces, request, transform.side_tables, workers)
+        _total(transform.schema, [parsed])
+        rows, parts = split.place([(parsed.spills, split.HELD_OUT["eval_data"])], workers, None)
+        transform.save(saved)
+        written = shuffle.write(rows, parts, saved, workers, output)
+        if is_bucket(output):
+            transform.save(output / folders.TRANSFORM)
+    _finish(output, parts, transform, written, [parsed], {}, None)
 
 
 def _request(schema: Schema, skip_bad_rows: bool, workers: Workers) -> Request:
@@ -108,117 +143,57 @@ def _request(schema: Schema, skip_bad_rows: bool, workers: Workers) -> Request:
     return Request(schema, skip_bad_rows=skip_bad_rows, chunk_bytes=chunk_bytes)
 
 
-def _adapt(request: Request, pieces: list[Piece]) -> Schema:
-    """Returns the schema for the form that the source has, so that one config serves them all.
-
-    Binary formats hold as numbers what text holds as hex digits, TorchRec's hold logarithms, and
-    a column of single ids needs no bags.
-    """
-    schema = request.schema
-    chunk = next((chunk for piece in pieces for chunk in piece(request)), None)
-    if chunk is None:
-        return schema
-    sparse = []
-    for column in schema.sparse:
-        if column.column and not column.boundaries:
-            array = chunk.columns[column.column]
-            is_list = isinstance(array, pa.LargeListArray)
-            numeric = values.is_numeric(array.values if is_list else array)
-            if column.type == "hex" and numeric and not chunk.hex_parsed:
-                column = dataclasses.replace(column, type="integer")
-            if not (is_list or column.separator) and column.type != "text":
-                column = dataclasses.replace(column, bag_size=1)
-        sparse.append(column)
-    dense = tuple(
-        dataclasses.replace(column, log=False, clip_min=None, clip_max=None)
-        if chunk.logged and column.log
-        else column
-        for column in schema.dense
-    )
-    return dataclasses.replace(schema, dense=dense, sparse=tuple(sparse))
+@contextlib.contextmanager
+def _working(output: Path, workers: Workers) -> Iterator[Path]:
+    """Starts the workers, and yields the folder on a disk from which they take the transform."""
+    own, home = output / _SCRATCH, workers.scratch
+    if home is None and not is_bucket(output):
+        home = own
+    if home:
+        home.mkdir()
+    with workers.started(os.fspath(home) if home else None):
+        if is_bucket(output):
+            yield Path(workers.new_folder())
+        else:
+            workers.check_shared(os.fspath(output))
+            yield output / folders.TRANSFORM
+    if home == own:
+        own.remove()
 
 
-def _parse(
-    sources: list[tuple[str, list[Piece]]], request: Request, workers: Workers, scratch: str
-) -> tuple[list[spill.Spill], list[int], int]:
-    """Returns the spills in order, the rows of each source, and how many rows were skipped."""
-    spills, num_rows, num_skipped = [], 0, 0
-    sizes: list[int] = []
-    for name, pieces in sources:
-        tasks = [(p, request, f"{scratch}/parsed-{len(sizes)}-{i}") for i, p in enumerate(pieces)]
-        try:
-            parsed = workers.map("Reading", spill.parse, tasks)
-        except BaseException:
-            # A task may be minutes from the end of its gzip file. Its next write now fails.
-            os.rename(scratch, f"{scratch}-abandoned")
-            raise
-        for part in itertools.chain.from_iterable(parsed):
-            if part.num_rows:
-                spills.append(dataclasses.replace(part, first_row=num_rows))
-            num_rows, num_skipped = num_rows + part.num_rows, num_skipped + part.num_skipped
-        sizes.append(num_rows - sum(sizes))
-        if not sizes[-1]:
-            cure = " that are not bad; to see why, unset data.skip_bad_rows" if num_skipped else ""
-            raise InputError(f"{name} has no rows{cure}.")
-    return spills, sizes, num_skipped
+def _total(schema: Schema, parsed: list[spill.Parsed]) -> Tally:
+    """Adds up the sources' tallies, and warns of rows that a side table does not match."""
+    tally = Tally()
+    for each in parsed:
+        tally.add(each.tally)
+    for table in schema.side_tables:
+        if count := tally.unmatched[table.data]:
+            warn_once(
+                f"{count:,} of {tally.num_rows:,} rows have a {table.log_column} that "
+                f"{table.data} lacks. Its columns count as missing there."
+            )
+    return tally
 
 
 def _finish(
-    folder: Path,
-    split: Split,
+    output: Path,
+    parts: split.Split,
     transform: Transform,
     written: shuffle.Written,
-    num_skipped: int,
+    parsed: list[spill.Parsed],
     settings: dict[str, Any],
+    profile: Profile | None,
 ) -> None:
-    content = {
-        "fingerprint": manifest.digest([transform.fingerprint, split.num_train, written.checksums]),
-        "transform": transform.fingerprint,
-        "train_rows": split.num_train,
-        "eval_rows": split.num_eval,
-        "skipped_rows": num_skipped,
-        "file_rows": written.file_rows,
-        "settings": settings,
-    }
-    FORMAT.write(folder / FILE, content)
-
-
-@contextlib.contextmanager
-def _staged(output: Path) -> Iterator[tuple[Path, str]]:
-    """Yields a local folder that becomes `output` on success, and a scratch folder."""
-    remote = is_bucket(output)
-    # A folder that exists may be a mount, a link or a shell's own, so it is filled, not replaced.
-    in_place = not remote and output.is_dir() and not any(output.iterdir())
-    home = output if in_place else output.parent
-    try:
-        if not remote:
-            home.mkdir()
-        stage = tempfile.mkdtemp(".partial", f".{output.name}.", None if remote else home)
-    except OSError as error:
-        raise InputError(f"Cannot write to {output}: {error}") from error
-    try:
-        folder, scratch = Path(stage) / "output", os.path.join(stage, "scratch")
-        os.mkdir(folder)
-        os.mkdir(scratch)
-        yield folder, scratch
-        if remote:
-            for file in [*expand(folder / "*/*"), folder / FILE]:
-                target = output / os.path.relpath(file, folder)
-                with file.open() as source, commit_file(target) as copy:
-                    shutil.copyfileobj(source, copy)
-        elif in_place:
-            for name in sorted(os.listdir(folder), key=lambda name: name == FILE):
-                os.rename(folder / name, output / name)
-        else:
-            try:
-                os.rename(folder, output)
-            except OSError:
-                # Hosts that share a cache race to the same result, and any of them may win.
-                if not (output / FILE).exists() or _result(output) != _result(folder):
-                    raise
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)
-
-
-def _result(folder: Path) -> str:
-    return FORMAT.read(folder / FILE).content["fingerprint"]
+    sizes = {f"{name}_rows": size for name, size in zip(split.NAMES, parts.sizes, strict=True)}
+    crcs = [each.crc for each in written.checksums]
+    contents = folders.Contents(
+        fingerprint=folders.fingerprint(transform.fingerprint, parts.sizes, crcs),
+        transform=transform.fingerprint,
+        skipped_rows=sum(each.num_skipped for each in parsed),
+        file_rows=written.file_rows,
+        settings=settings,
+        checksums=[each.quick for each in written.checksums],
+        profile=profile,
+        **sizes,
+    )
+    contents.write(output)

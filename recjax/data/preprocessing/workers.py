@@ -2,15 +2,18 @@
 
 import concurrent.futures
 import contextlib
+import errno
 import os
 import re
-from collections.abc import Callable, Iterable
-from typing import Any, Self, TypeVar
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import rich.console
 import rich.progress
 
 from recjax.errors import InputError
+from recjax.storage import Path, is_bucket
 
 T = TypeVar("T")
 
@@ -29,11 +32,13 @@ def parse_memory(memory: int | str) -> int:
 
 
 class Workers:
-    """A context in which `map` runs tasks.
+    """Runs tasks with `map`, once it has been started.
 
     Attributes:
         memory: The budget of each process, in bytes.
         task_bytes: How much data a task may hold. It works on a few copies of that.
+        scratch: Where their scratch folder is to be, if the user has said so.
+        on_progress: To be called whenever work has advanced.
     """
 
     def __init__(
@@ -42,8 +47,13 @@ class Workers:
         scheduler: str | None,
         show_progress: bool,
         on_progress: Callable[[], object] | None = None,
+        scratch: str | os.PathLike | None = None,
     ):
+        if scratch and is_bucket(scratch):
+            raise InputError(f"The scratch folder must be on a disk; {scratch} is in a bucket.")
+        self.scratch = Path(scratch) if scratch else None
         self.on_progress = on_progress or (lambda: None)
+        self.are_local, self._folder = scheduler is None, ""
         self.memory, self._scheduler = parse_memory(memory), scheduler
         self._progress = rich.progress.Progress(
             *rich.progress.Progress.get_default_columns(),
@@ -52,28 +62,53 @@ class Workers:
             disable=not show_progress,
         )
 
-    def __enter__(self) -> Self:
+    @contextlib.contextmanager
+    def started(self, home: str | None) -> Iterator[None]:
+        """Starts the workers, with a scratch folder in `home` or among the temporary files."""
         with contextlib.ExitStack() as stack:
+            self._folder = stack.enter_context(
+                tempfile.TemporaryDirectory(prefix="recjax-", dir=home, ignore_cleanup_errors=True)
+            )
             if self._scheduler is None:
                 threads = max(min(_num_cores(), self.memory // _THREAD_MEMORY), 1)
                 self._executor = stack.enter_context(concurrent.futures.ThreadPoolExecutor(threads))
             else:
-                client = stack.enter_context(_connect(self._scheduler))
+                self._client = client = stack.enter_context(_connect(self._scheduler))
+                self.check_shared(self._folder)
                 threads = max(client.nthreads().values(), default=1)
                 self._executor = client.get_executor(pure=False)
             self.task_bytes = self.memory // (16 * threads)
             stack.enter_context(self._progress)
-            self._stack = stack.pop_all()
-        return self
+            try:
+                yield
+            except OSError as error:
+                # Python names no file when a write fails. `Path` does, but sets no `strerror`.
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not error.strerror:
+                    raise
+                raise OSError(f"Cannot write in {self._folder}: {error.strerror}") from error
 
-    def __exit__(self, *error: Any) -> None:
-        self._stack.close()
+    def check_shared(self, folder: str) -> None:
+        """Raises `InputError` unless every worker sees a folder of this machine."""
+        seen = {} if self.are_local else self._client.run(os.path.isdir, folder)
+        for address in (address for address in seen if not seen[address]):
+            raise InputError(
+                f"The Dask worker at {address} cannot see {folder}. Workers need a file system "
+                "that all of them share at the same path: put the output there, or for an output "
+                "in a bucket name such a folder with --scratch."
+            )
+
+    def new_folder(self) -> str:
+        """Returns an empty scratch folder, which every worker sees."""
+        return tempfile.mkdtemp(dir=self._folder)
 
     def map(self, title: str, function: Callable[..., T], tasks: Iterable[tuple]) -> list[T]:
-        """Returns `function(*task)` for each task, or raises the earliest task's error."""
+        """Returns `function(*task)` for each task, or raises the earliest task's error.
+
+        A step without a `title` shows no progress bar.
+        """
         futures = [self._executor.submit(function, *task) for task in tasks]
         # Not `Progress.track`: its thread outlives an error, and can keep Python from exiting.
-        bar = self._progress.add_task(title, total=len(futures), visible=bool(futures))
+        bar = self._progress.add_task(title, total=len(futures), visible=bool(futures and title))
         try:
             for future in futures:
                 future.result()
