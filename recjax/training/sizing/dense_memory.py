@@ -37,10 +37,10 @@ def dense_bytes(
             counted, because a plan counts them with the tables.
         others: Not differentiated, such as the batch.
     """
-    graph, params, rest = nnx.split(model, nnx.Param, ...)
+    graph, params, *rest = nnx.split(model, nnx.Param, ...)
 
-    def pure_loss(params: nnx.State, activations: Any, rest: nnx.State, others: Any) -> jax.Array:
-        return loss(nnx.merge(graph, params, rest, copy=True), activations, *others)
+    def pure_loss(params: nnx.State, activations: Any, rest: Any, others: Any) -> jax.Array:
+        return loss(nnx.merge(graph, params, *rest, copy=True), activations, *others)
 
     traced = jax.make_jaxpr(jax.grad(pure_loss, (0, 1)))(params, activations, rest, others)
     passes = _peak_bytes(traced.jaxpr, num_kept=len(jax.tree.leaves(params)))
@@ -57,8 +57,9 @@ def _inner(equation: core.JaxprEqn) -> Iterator[core.Jaxpr]:
     """Yields the bodies of a call, a loop or a branch."""
     for value in equation.params.values():
         for each in value if isinstance(value, tuple) else (value,):
-            if hasattr(each, "eqns"):
-                yield getattr(each, "jaxpr", each)
+            body: Any = getattr(each, "jaxpr", each)
+            if hasattr(body, "eqns"):
+                yield body
 
 
 def _is_stored(equation: core.JaxprEqn) -> bool:
@@ -100,9 +101,9 @@ def _peak_bytes(jaxpr: core.Jaxpr, num_kept: int = 0) -> int:
         for result in equation.outvars:
             store(result)
         bodies.append(max(map(_peak_bytes, _inner(equation)), default=0))
-    for result in jaxpr.outvars[:num_kept]:
-        if isinstance(result, core.Var):
-            use(result)
+    for kept in jaxpr.outvars[:num_kept]:
+        if isinstance(kept, core.Var):
+            use(kept)
 
     changes = [0] * (len(bodies) + 2)
     for value in first:
