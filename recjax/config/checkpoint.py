@@ -7,8 +7,6 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from recjax.errors import InputError
 
-MetricName = Literal["auc", "logloss", "accuracy"]
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CheckpointConfig:
@@ -18,7 +16,7 @@ class CheckpointConfig:
         every: Steps between checkpoints; 0 means none by steps.
         every_minutes: The longest time between checkpoints; 0 means no limit.
         keep: How many of the latest to keep.
-        best_metric: The evaluation that is best by it is saved and kept too.
+        best_metric: One of the task's. The evaluation that is best by it is saved and kept too.
         patience: Ends the run after this many evaluations in a row that are not the best.
         allow_changes: Keys or tables that may differ from the checkpoint's on resuming.
         warm_start: The work folder whose weights a new run starts from.
@@ -29,7 +27,7 @@ class CheckpointConfig:
     every: NonNegativeInt = 0
     every_minutes: NonNegativeFloat = 10.0
     keep: PositiveInt = 3
-    best_metric: MetricName | None = None
+    best_metric: str | None = None
     patience: PositiveInt | None = None
     allow_changes: tuple[str, ...] = ()
     warm_start: str | None = None

@@ -1,7 +1,7 @@
 """The settings of a run. `docs/configs.md` describes every key."""
 
 import dataclasses
-from typing import Annotated
+from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -9,11 +9,13 @@ from recjax.config.checkpoint import CheckpointConfig
 from recjax.config.optimizers import OptimizerConfig
 from recjax.config.schedule import ScheduleConfig
 from recjax.config.tables import EmbeddingsConfig
+from recjax.config.task import TaskConfig
 from recjax.data import DataConfig
-from recjax.errors import InputError
+from recjax.errors import InputError, suggest
 from recjax.sharding.config import ShardingConfig
 from recjax.tasks.loss import LossConfig
 from recjax.tasks.model_config import ModelConfig
+from recjax.tasks.task import Task
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,9 +70,33 @@ class RunConfig:
     eval: EvalConfig = dataclasses.field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = dataclasses.field(default_factory=CheckpointConfig)
     sharding: ShardingConfig = dataclasses.field(default_factory=ShardingConfig)
+    task: TaskConfig = dataclasses.field(default_factory=TaskConfig)
 
     __pydantic_config__ = {"extra": "forbid", "allow_inf_nan": False}  # noqa: RUF012
 
     def __post_init__(self) -> None:
         if self.checkpoint.patience and not self.eval.every:
             raise InputError("checkpoint.patience counts evaluations, so it needs an eval.every.")
+
+    def with_classes(self, model: Any = None, task: Any = None) -> Self:
+        """Returns this config with a model or a task, as a class or an instance, in place."""
+        return dataclasses.replace(
+            self,
+            model=self.model if model is None else self.model.with_model(model),
+            task=self.task if task is None else self.task.with_task(task),
+        )
+
+    def create_task(self) -> Task:
+        """Imports the task's class, and returns its instance for these settings."""
+        task = self.task.create(self.model, self.loss, self.data.schema().labels)
+        if task.couples_rows and self.train.microbatches > 1:
+            raise InputError(
+                f"In {type(task).__name__} a row's loss depends on the other rows of its batch, so "
+                "train.microbatches would change the result. Set it to 1."
+            )
+        if (metric := self.checkpoint.best_metric) and metric not in task.metrics():
+            raise InputError(
+                f"checkpoint.best_metric is {metric!r}, which the task does not have. "
+                + suggest(metric, task.metrics())
+            )
+        return task

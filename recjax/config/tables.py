@@ -1,18 +1,18 @@
 """The `[embeddings]` table, and the feature specs that it describes."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from recjax.config.optimizers import OptimizerConfig, TableOptimizerConfig
 from recjax.config.schedule import ScheduleConfig
-from recjax.data import DataConfig, Feature
 from recjax.data.schema import SparseColumn
-from recjax.embeddings.specs import Eviction, FeatureSpec, TableKind, TableSpec
+from recjax.embeddings.specs import Combiner, Eviction, FeatureSpec, TableKind, TableSpec, tables_of
 from recjax.errors import InputError, suggest
-from recjax.tasks.model_config import ModelConfig
+from recjax.tasks.task import WIDE, DataSpec, Task
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,7 +20,7 @@ class TableConfig:
     """Settings for one table, or for the wide ones, that replace those of `[embeddings]`."""
 
     dim: PositiveInt | None = None
-    combiner: Literal["sum", "mean", "sqrtn"] | None = None
+    combiner: Combiner | None = None
     init_scale: NonNegativeFloat | None = None
     optimizer: TableOptimizerConfig | None = None
     initial_rows: PositiveInt | None = None
@@ -31,8 +31,19 @@ class TableConfig:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class FeatureConfig:
+    """Settings for one feature, which may share its table with others.
+
+    Attributes:
+        combiner: `none` gives the model the bag as a sequence of vectors.
+    """
+
+    combiner: Combiner | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class EmbeddingsConfig:
-    """Each feature has a table of its own name; its wide weights are the table `<name>:wide`.
+    """A feature's table has its name, unless it is shared; wide weights are in `<table>:wide`.
 
     Attributes:
         optimizer: By default the run's `[optimizer]`.
@@ -44,10 +55,11 @@ class EmbeddingsConfig:
         offload_dir: Keeps offloaded rows on disk there, not in memory.
         wide: For all wide tables, which have width 1 and start at 0 unless stated.
         tables: For single tables, by name.
+        features: For single features, by name.
     """
 
     dim: PositiveInt = 16
-    combiner: Literal["sum", "mean", "sqrtn"] = "sum"
+    combiner: Combiner = "sum"
     init_scale: NonNegativeFloat | None = None
     optimizer: TableOptimizerConfig | None = None
     kernel: Literal["auto", "xla", "cpu", "pallas_tpu", "pallas_gpu"] = "auto"
@@ -61,6 +73,7 @@ class EmbeddingsConfig:
     offload_dir: str | None = None
     wide: TableConfig = TableConfig()
     tables: Mapping[str, TableConfig] = dataclasses.field(default_factory=dict, hash=False)
+    features: Mapping[str, FeatureConfig] = dataclasses.field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         if "://" in (self.offload_dir or ""):
@@ -81,51 +94,61 @@ _DEFAULT_INITIAL_ROWS = 2**14
 
 def feature_specs(
     config: EmbeddingsConfig,
-    features: Sequence[Feature],
+    task: Task,
+    data: DataSpec,
     *,
-    model: ModelConfig,
-    data: DataConfig,
+    columns: Sequence[SparseColumn],
     optimizer: OptimizerConfig,
     schedule: ScheduleConfig,
-) -> tuple[list[FeatureSpec], list[FeatureSpec]]:
-    """Returns the specs of the deep features and of the wide ones."""
+) -> list[FeatureSpec]:
+    """Returns the task's lookups, with the tables that the config describes."""
+    # The first of the features that share a table decides its form.
+    column_of = {data.features[c.name].table or c.name: c for c in reversed(columns)}
 
-    def spec(name: str, feature: Feature, *layers: TableConfig) -> FeatureSpec:
+    @functools.cache
+    def spec(name: str) -> FeatureSpec:
+        source = name if name in data.features else name.removesuffix(WIDE)
+        if source not in data.features:
+            raise InputError(
+                f"{type(task).__name__} asks for the feature {source!r}, which [data] does not "
+                f"have. {suggest(source, data.features)}"
+            )
+        feature, suffix = data.features[source], name.removeprefix(source)
+        table_name = feature.table or source
         settings = {f.name: getattr(config, f.name) for f in dataclasses.fields(TableConfig)}
-        for layer in (*layers, config.tables.get(name, TableConfig())):
+        for layer in (
+            *((_WIDE_DEFAULTS, config.wide) if suffix else ()),
+            config.tables.get(table_name + suffix, TableConfig()),
+            config.features.get(name, FeatureConfig()),
+        ):
             settings |= {key: value for key, value in vars(layer).items() if value is not None}
         form: dict[str, Any] = {"vocabulary_size": feature.vocabulary_size}
         if config.raw_keys or feature.vocabulary_size is None:
-            form = _hash_fields(settings, columns[feature.name])
+            form = _hash_fields(settings, column_of[table_name])
         table = TableSpec(
-            name,
+            table_name + suffix,
             **form,
             embedding_dim=settings["dim"],
-            optimizer=(settings["optimizer"] or optimizer).row_rule(schedule),
+            optimizer=rule(settings["optimizer"] or optimizer),
             init_scale=settings["init_scale"],
         )
         return FeatureSpec(
-            name,
-            table,
-            combiner=settings["combiner"],
-            bag_size=feature.bag_size,
-            ids_from=feature.name,
+            name, table, combiner=settings["combiner"], bag_size=feature.bag_size, ids_from=source
         )
 
-    by_name = {feature.name: feature for feature in features}
-    columns = {column.name: column for column in data.schema().sparse}
-    deep_names, wide_names = _deep_and_wide(model, list(by_name), data.cross_names)
-    if config.wide != TableConfig() and not wide_names:
+    rule = functools.cache(lambda settings: settings.row_rule(schedule))
+    features = list(task.features(data, spec))
+    tables = tables_of(features)
+    wide = [table for name, table in tables.items() if name.endswith(WIDE)]
+    if config.wide != TableConfig() and not wide:
         raise InputError("embeddings.wide is set, but the model has no wide features.")
-    deep = [spec(name, by_name[name]) for name in deep_names]
-    wide = [spec(f"{name}:wide", by_name[name], _WIDE_DEFAULTS, config.wide) for name in wide_names]
-    _check_names("embeddings.tables", list(config.tables), [each.name for each in deep + wide])
-    _check_hash_keys("embeddings", config, deep + wide)
+    _check_names("embeddings.tables", list(config.tables), list(tables))
+    _check_names("embeddings.features", list(config.features), [each.name for each in features])
+    _check_hash_keys("embeddings", config, tables.values())
     _check_hash_keys("embeddings.wide", config.wide, wide)
-    for each in deep + wide:
-        settings = config.tables.get(each.name, TableConfig())
-        _check_hash_keys(f"embeddings.tables.{each.name}", settings, [each])
-    return deep, wide
+    for name, settings in config.tables.items():
+        _check_hash_keys(f"embeddings.tables.{name}", settings, [tables[name]])
+    return features
 
 
 def _hash_fields(settings: Mapping[str, Any], column: SparseColumn) -> dict[str, Any]:
@@ -143,29 +166,14 @@ def _hash_fields(settings: Mapping[str, Any], column: SparseColumn) -> dict[str,
 
 
 def _check_hash_keys(
-    prefix: str, settings: EmbeddingsConfig | TableConfig, features: Sequence[FeatureSpec]
+    prefix: str, settings: EmbeddingsConfig | TableConfig, tables: Iterable[TableSpec]
 ) -> None:
     given = [key for key in _HASH_KEYS if getattr(settings, key) is not None]
-    if given and all(feature.table.kind == "static" for feature in features):
+    if given and all(table.kind == "static" for table in tables):
         raise InputError(
             f'{prefix}.{given[0]} is for hash tables. Set embeddings.kind = "hash", or give '
             'single features encoding = "raw".'
         )
-
-
-def _deep_and_wide(
-    model: ModelConfig, names: list[str], crosses: Sequence[str]
-) -> tuple[Sequence[str], Sequence[str]]:
-    if model.kind != "wide_deep":
-        return names, []
-
-    def chosen(key: str, default: Sequence[str]) -> Sequence[str]:
-        value = getattr(model, key)
-        selection = default if value is None else names if value == "all" else value
-        _check_names(f"model.{key}", selection, names)
-        return selection
-
-    return chosen("deep", [name for name in names if name not in crosses]), chosen("wide", crosses)
 
 
 def _check_names(key: str, given: Sequence[str], known: Sequence[str]) -> None:

@@ -68,7 +68,7 @@ def side_by_side(
     A compiled step cannot raise, so there an id outside its table reads row 0 with a weight of
     NaN, which shows in that sample's activations and in the loss.
     """
-    all_ids = [_present_ids(bags[feature.name]) for feature in features]
+    all_ids = [present_ids(bags[feature.name]) for feature in features]
     ids = jnp.concatenate(all_ids, axis=1)
     if all(f.combiner in ("sum", "none") and bags[f.name].weights is None for f in features):
         weights = jnp.ones(ids.shape, jnp.float32)
@@ -87,7 +87,7 @@ def side_by_side(
     return jnp.where(valid, ids, jnp.where(absent, -1, 0)), weights
 
 
-def _present_ids(bags: Bags) -> jax.Array:
+def present_ids(bags: Bags) -> jax.Array:
     ids = jnp.asarray(bags.ids).astype(jnp.int32)
     if bags.lengths is None:
         return ids

@@ -3,20 +3,22 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, Self, TypeVar
 
 import jax
 import numpy as np
-import pyarrow as pa
 
-from recjax.data import Batch, values
+from recjax.data import Batch
+from recjax.data.string_keys import as_keys
 from recjax.embeddings.bags import NO_ID
 from recjax.embeddings.collection import EmbeddingCollection
+from recjax.embeddings.dynamic import batch_keys
 from recjax.embeddings.dynamic.tables import Request
 from recjax.embeddings.stopwatch import Stopwatch
 from recjax.errors import InputError
+from recjax.pipeline.transfer import put_everywhere
 from recjax.sharding.mesh import batch_sharding
 
 Result = TypeVar("Result")
@@ -37,16 +39,17 @@ class _Read:
 
 
 class Pipeline(Generic[Result]):
-    """Runs a training step on one batch after another, with their keys turned into ids.
+    """Puts one batch after another on the devices, with their keys turned into ids.
 
-    A thread reads ahead and finds each batch's distinct keys. `progress` maps those, and queues
-    the rows' transfers and the step behind the step before, which is still running unless you
+    A thread reads ahead and finds each batch's distinct keys. `batches` maps those, and queues
+    the rows' transfers behind the step before, which is still running unless you
     have waited for its result. Reading ahead changes no table, so evaluate, save or stop whenever
     you like. With several hosts, all must make the same calls, each with its own rows.
 
     Args:
         embed: The collection that `step` updates in place, as `nnx.jit` does.
-        step: Takes a `Batch` on the devices. It is traced again when a pool grows.
+        step: What `progress` calls with a `Batch` on the devices. It is traced again when a pool
+            grows.
         lookahead: Batches to read ahead; with 0 there is no thread.
         transfer: Puts a batch on the devices. With it, batches are neither copied nor converted,
             and the ids of resident static tables are not checked.
@@ -55,7 +58,7 @@ class Pipeline(Generic[Result]):
     def __init__(
         self,
         embed: EmbeddingCollection,
-        step: Callable[[Any], Result],
+        step: Callable[[Any], Result] | None = None,
         *,
         lookahead: int = 2,
         transfer: Callable[[Batch], Any] | None = None,
@@ -69,34 +72,46 @@ class Pipeline(Generic[Result]):
             )
         for pool in embed.dynamic.pools.values() if embed.dynamic else ():
             pool.check_state()
-        self._embed, self._step, self._lookahead = embed, step, lookahead
+        # The thread must not read the collection, whose attributes `nnx.jit` clears after a call.
+        self._features, self._mesh, self._dynamic = embed.features, embed.mesh, embed.dynamic
+        self._step, self._lookahead = step, lookahead
         self._trusts_batches, self._transfer = transfer is not None, transfer or self._put_leaves
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="recjax-pipeline")
         self._ahead: dict[Iterator[Batch], collections.deque[Future[_Read | None]]] = {}
         self._stopwatch = Stopwatch()
 
-    def progress(self, batches: Iterator[Batch]) -> Result:
-        """Starts the step on the next batch and returns its result, without waiting for it.
+    def batches(self, batches: Iterable[Batch]) -> Iterator[Any]:
+        """Yields each batch on the devices, for training. Take one step on each before the next.
 
         Ids may be integers or, for a hash table, strings. Rows whose `mask` is false have no keys.
+        """
+        iterator = iter(batches)
+        while True:
+            with self._stopwatch("reading"):
+                read = self._next(iterator)
+            if read is None:
+                return
+            batch = self._finish(read, training=True)
+            if self._lookahead and self._dynamic and self._mesh.is_multi_process:
+                # Queued before the step, the next keys reach their owners in time to overlap it.
+                with self._stopwatch("reading"):
+                    future = self._ahead[iterator][0]
+                    following = None if future.exception() else future.result()
+                if following:
+                    self._send(following)
+            yield batch
+
+    def progress(self, batches: Iterator[Batch]) -> Result:
+        """Starts the step on the next batch and returns its result, without waiting for it.
 
         Raises:
             StopIteration: Every batch of `batches` has had its step.
         """
         if not isinstance(batches, Iterator):
             raise InputError("progress takes the same iterator at every call; use iter(batches).")
-        with self._stopwatch("reading"):
-            read = self._next(batches)
-        if read is None:
-            raise StopIteration
-        batch = self._finish(read, training=True)
-        if self._lookahead and self._embed.dynamic and self._embed.mesh.is_multi_process:
-            # Queued before the step, the next keys reach their owners in time to overlap it.
-            with self._stopwatch("reading"):
-                future = self._ahead[batches][0]
-                following = None if future.exception() else future.result()
-            if following:
-                self._send(following)
+        if self._step is None:
+            raise InputError("This pipeline has no step. Give it one, or loop over its batches().")
+        batch = next(self.batches(batches))
         with self._stopwatch("stepping"):
             return self._step(batch)
 
@@ -113,7 +128,7 @@ class Pipeline(Generic[Result]):
         docs/hash_and_offload.md lists the entries. It waits for no device and no other host.
         """
         seconds = {f"seconds_{name}": each for name, each in self._stopwatch.seconds.items()}
-        return seconds | (self._embed.dynamic.stats() if self._embed.dynamic else {})
+        return seconds | (self._dynamic.stats() if self._dynamic else {})
 
     def close(self) -> None:
         """Stops the thread, and drops the batches that it has read ahead."""
@@ -144,18 +159,18 @@ class Pipeline(Generic[Result]):
     def _accept(self, batch: Batch) -> _Read:
         if not self._trusts_batches:
             batch = self._checked_copy(batch)
-        if self._embed.dynamic is None:
+        if self._dynamic is None:
             return _Read(self._transfer(batch))
-        return _Read(batch, self._embed.dynamic.request(batch.ids, batch.mask))
+        return _Read(batch, self._dynamic.request(batch.ids, batch.mask))
 
     def _send(self, read: _Read) -> None:
-        if self._embed.dynamic and read.request and not read.receive:
+        if self._dynamic and read.request and not read.receive:
             with self._stopwatch("transferring"):
-                read.receive = self._embed.dynamic.send(read.request)
+                read.receive = self._dynamic.send(read.request)
 
     def _finish(self, read: _Read, *, training: bool) -> Any:
         self._send(read)
-        dynamic = self._embed.dynamic
+        dynamic = self._dynamic
         if not (dynamic and read.request and read.receive):
             return read.batch
         ids = dynamic.resolve(read.request, read.receive, self._stopwatch, training=training)
@@ -166,14 +181,16 @@ class Pipeline(Generic[Result]):
         if not isinstance(batch, Batch):
             raise InputError(f"The pipeline takes a recjax.Batch, not {type(batch).__name__}.")
         # The caller may fill the same arrays again, and a transfer need not copy them.
-        batch = jax.tree.map(np.array, batch)
-        hashed = {f.ids_key for f in self._embed.features if f.table.kind == "hash"}
+        batch = jax.tree.map(np.array, dataclasses.replace(batch, groups=None))
+        for path, leaf in jax.tree.leaves_with_path(dataclasses.replace(batch, ids={})):
+            _check_fits(jax.tree_util.keystr(path), leaf)
+        hashed = {f.ids_key for f in self._features if f.table.kind == "hash"}
         ids = dict(batch.ids)
         for name in hashed & ids.keys():
-            ids[name] = jax.tree.map(functools.partial(_as_keys, name), ids[name])
-        self._embed.check_ids(ids)
-        num_devices = len(self._embed.mesh.local_devices)
-        for leaf in jax.tree.leaves(batch):
+            ids[name] = jax.tree.map(functools.partial(as_keys, name), ids[name])
+        batch_keys.check_ids(self._features, ids)
+        num_devices = len(self._mesh.local_devices)
+        for leaf in jax.tree.leaves(dataclasses.replace(batch, shared={})):
             if leaf.ndim == 0 or len(leaf) % num_devices:
                 raise InputError(
                     f"The batch has an array of shape {leaf.shape}, whose rows {num_devices} "
@@ -182,26 +199,23 @@ class Pipeline(Generic[Result]):
         return dataclasses.replace(batch, ids=ids)
 
     def _put_leaves(self, batch: Batch) -> Batch:
-        sharding = batch_sharding(self._embed.mesh)
-        return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), batch)
+        put = functools.partial(jax.make_array_from_process_local_data, batch_sharding(self._mesh))
+        rows = jax.tree.map(put, dataclasses.replace(batch, shared={}))
+        return dataclasses.replace(rows, shared=put_everywhere(batch.shared, self._mesh))
 
 
 def _has_ended(queue: collections.deque[Future[_Read | None]]) -> bool:
     return queue[0].done() and not queue[0].exception() and queue[0].result() is None
 
 
-def _as_keys(name: str, array: np.ndarray) -> np.ndarray:
-    """Gives strings the keys that a column of text in a file gets. `None` and NaN are empty."""
-    if array.dtype.kind not in "OTU":
-        return array
-    try:
-        texts = pa.array(array.ravel().tolist(), pa.large_string(), from_pandas=True)
-    except pa.ArrowException as error:
+def _check_fits(name: str, array: np.ndarray) -> None:
+    """Raises `InputError` for integers that JAX would wrap around in narrowing them."""
+    narrow = jax.dtypes.canonicalize_dtype(array.dtype) if array.dtype.kind in "iu" else array.dtype
+    if narrow != array.dtype and (wrapped := array[array.astype(narrow) != array]).size:
         raise InputError(
-            f"The ids of {name!r} are objects, and not all are strings ({error}). Give an array of "
-            "integers, or one of strings."
-        ) from error
-    return values.keys(texts, "text", ()).values.reshape(array.shape)
+            f"batch{name} holds {wrapped[0]}, and the devices take {narrow}. Send differences or a "
+            "coarser unit, or keep the array on the host."
+        )
 
 
 def example_batch(embed: EmbeddingCollection, batch: Batch) -> Batch:

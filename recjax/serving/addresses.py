@@ -5,9 +5,8 @@ import itertools
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from recjax.data import values as raw_values
+from recjax.data.string_keys import as_keys
 from recjax.embeddings.bags import NO_ID, Bags
 from recjax.embeddings.pooling import Ids
 from recjax.errors import InputError
@@ -156,10 +155,9 @@ def _checked(expected: Input, given: Any, batch_size: int, is_keyed: bool) -> Ba
     """Returns bags of NumPy arrays with lengths, no wider than the export's."""
     bags = given if isinstance(given, Bags) else Bags(given)
     ids = np.asarray(bags.ids)
-    if is_keyed and ids.dtype.kind in "OTU":
-        texts = pa.array([None if x is None else str(x) for x in ids.flat], raw_values.TEXT)
-        ids = raw_values.keys(texts, "text", ()).values.reshape(ids.shape)
-    elif ids.dtype == np.uint64:
+    if is_keyed:
+        ids = as_keys(expected.name, ids)
+    if ids.dtype == np.uint64:
         ids = ids.view(np.int64)
     weights = None if bags.weights is None else np.asarray(bags.weights)
     width = ids.shape[1] if ids.ndim == 2 else 1

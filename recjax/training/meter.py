@@ -5,11 +5,13 @@ import dataclasses
 import math
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+import pydantic
 
 from recjax.errors import InputError
-from recjax.training.step import StepResult
+from recjax.training.update import StepResult
 
 # Enough to keep the devices busy, and few enough that queued batches take little memory.
 _IN_FLIGHT = 2
@@ -22,7 +24,8 @@ class Totals:
     Attributes:
         timed_samples: Over the whole run, like `seconds`.
         logged_samples: What `timed_samples` was at the last log line; likewise `logged_seconds`.
-        num_samples: Since the last log line, like the two sums.
+        num_samples: Since the last log line, like the sums.
+        sums: Of what the task logs beside the loss.
     """
 
     last_loss: float | None = None
@@ -32,7 +35,14 @@ class Totals:
     logged_seconds: float = 0.0
     num_samples: int = 0
     loss_sum: float = 0.0
-    accuracy_sum: float = 0.0
+    sums: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _from_version_1(cls, stored: Any) -> Any:
+        if isinstance(stored, dict) and "accuracy_sum" in stored:
+            return stored | {"sums": {"accuracy": stored["accuracy_sum"]}}
+        return stored
 
 
 @dataclasses.dataclass
@@ -73,23 +83,23 @@ class Meter:
         # would let hosts meet a NaN at different steps, so only its time is noted.
         for dispatch in self._in_flight:
             if dispatch.finished is None:
-                if not dispatch.result.loss.is_ready():  # type: ignore[attr-defined]
+                if not dispatch.result["loss"].is_ready():  # type: ignore[attr-defined]
                     break
                 dispatch.finished = time.perf_counter()
         while len(self._in_flight) > (0 if wait or not self._has_compiled else _IN_FLIGHT):
             dispatch = self._in_flight.popleft()
-            losses, accuracies = (np.asarray(each).ravel().tolist() for each in dispatch.result)
+            means = {name: np.asarray(x).ravel().tolist() for name, x in dispatch.result.items()}
             rows, now = dispatch.rows, dispatch.finished or time.perf_counter()
             if self._has_compiled:
                 self.totals.timed_samples += sum(rows.values())
                 self.totals.seconds += now - self._since
             self._since, self._has_compiled = now, True
-            for step, loss, accuracy in zip(rows, losses, accuracies, strict=False):
-                self._count(step, rows[step], loss, accuracy)
+            for index, step in enumerate(rows):
+                self._count(step, rows[step], {name: each[index] for name, each in means.items()})
                 yield step
 
-    def _count(self, step: int, num_samples: int, loss: float, accuracy: float) -> None:
-        if not math.isfinite(loss):
+    def _count(self, step: int, num_samples: int, means: dict[str, float]) -> None:
+        if not math.isfinite(loss := means.pop("loss")):
             raise InputError(
                 f"The loss is {loss} at step {step}, so the run stops and saves nothing more. "
                 "Lower optimizer.learning_rate, set schedule.warmup_steps or train.clip_norm, "
@@ -97,18 +107,17 @@ class Meter:
             )
         self.totals.last_loss = loss
         self.totals.loss_sum += loss * num_samples
-        self.totals.accuracy_sum += accuracy * num_samples
+        sums = self.totals.sums  # It is replaced, since a checkpoint may hold the old one.
+        self.totals.sums = {name: sums.get(name, 0) + x * num_samples for name, x in means.items()}
         self.totals.num_samples += num_samples
 
     def take_means(self) -> dict[str, float]:
-        """Returns the loss, the accuracy and, once there is one, the speed since the last call."""
+        """Returns the logged means and, once there is one, the speed since the last call."""
         totals = self.totals
-        means = {
-            "loss": totals.loss_sum / totals.num_samples,
-            "accuracy": totals.accuracy_sum / totals.num_samples,
-        }
+        sums = {"loss": totals.loss_sum, **totals.sums}
+        means = {name: total / totals.num_samples for name, total in sums.items()}
         if seconds := totals.seconds - totals.logged_seconds:
             means["samples_per_second"] = (totals.timed_samples - totals.logged_samples) / seconds
         totals.logged_samples, totals.logged_seconds = totals.timed_samples, totals.seconds
-        totals.num_samples, totals.loss_sum, totals.accuracy_sum = 0, 0.0, 0.0
+        totals.num_samples, totals.loss_sum, totals.sums = 0, 0.0, {}
         return means

@@ -6,6 +6,7 @@ import numpy as np
 
 from recjax.data import PreparedData
 from recjax.tasks.metrics import Metrics
+from recjax.tasks.task import Rows
 from recjax.training.resume.warm_start import WarmStart
 from recjax.training.state import TrainState
 
@@ -29,12 +30,21 @@ class Observer:
     def on_log(self, step: int, values: Mapping[str, float]) -> None:
         """Every `train.log_every` steps, before an evaluation and at the end.
 
-        `values` has the `loss`, `accuracy` and `samples_per_second` since the previous call, and
-        with hash or offloaded tables what `Pipeline.stats` returns.
+        `values` has the `loss`, what the task logs (for one label the `accuracy`) and the
+        `samples_per_second` since the previous call, and with hash or offloaded tables what
+        `Pipeline.stats` returns.
         """
 
+    def on_rows(self, step: int, rows: Rows) -> None:
+        """The task has collected the held-out rows for its metrics; `on_eval` follows.
+
+        By default this passes their `logits` and `labels`, if there are such, to `on_scores`.
+        """
+        if "logits" in rows and "labels" in rows:
+            self.on_scores(step, rows["logits"], rows["labels"])
+
     def on_scores(self, step: int, logits: np.ndarray, labels: np.ndarray) -> None:
-        """The held-out rows have been scored; `on_eval` follows."""
+        """The held-out rows have been scored for their one label; `on_eval` follows."""
 
     def on_eval(self, step: int, metrics: Metrics) -> None:
         """An evaluation is done. A resumed run may repeat that of the step it starts from."""

@@ -1,6 +1,7 @@
 """Builds everything that a run trains from its config."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -9,7 +10,7 @@ from flax import nnx
 
 from recjax.config.run import RunConfig
 from recjax.config.tables import feature_specs
-from recjax.data import Feature
+from recjax.data import Batch, Feature
 from recjax.embeddings.collection import EmbeddingCollection
 from recjax.embeddings.kernels.interface import Kernel
 from recjax.embeddings.planning import plan_tables
@@ -18,14 +19,16 @@ from recjax.embeddings.specs import FeatureSpec
 from recjax.sharding.hardware import Hardware
 from recjax.sharding.mesh import create_mesh, replicated_sharding
 from recjax.sharding.plan import Plan
-from recjax.tasks.model_config import Model, build_model
+from recjax.tasks import rehearsal
+from recjax.tasks.objective import inputs_of, mean_losses
+from recjax.tasks.task import DataSpec, Task
 from recjax.training.sizing.dense_memory import dense_bytes
 
 
 class TrainState(nnx.Module):
     """The tables, the dense model and the optimizer of each."""
 
-    def __init__(self, embed: EmbeddingCollection, model: Model, optimizer: nnx.Optimizer) -> None:
+    def __init__(self, embed: EmbeddingCollection, model: nnx.Module, optimizer: nnx.Optimizer) -> None:
         self.embed = embed
         self.model = model
         self.row_optimizer = RowOptimizer(embed)
@@ -51,33 +54,46 @@ class Blueprint:
         features = config.data.features(raw_keys=config.embeddings.raw_keys)
         return Blueprint(config, features, config.data.num_dense)
 
-    def specs(self) -> tuple[list[FeatureSpec], list[FeatureSpec]]:
-        """Returns the deep features and the wide ones."""
+    @functools.cached_property
+    def task(self) -> Task:
+        return self.config.create_task()
+
+    @functools.cached_property
+    def data(self) -> DataSpec:
+        features, data = {each.name: each for each in self.features}, self.config.data
+        return DataSpec(self.num_dense, features, tuple(data.cross_names), data.schema().labels)
+
+    @functools.cached_property
+    def specs(self) -> list[FeatureSpec]:
+        """The task's lookups."""
         return feature_specs(
             self.config.embeddings,
-            self.features,
-            model=self.config.model,
-            data=self.config.data,
+            self.task,
+            self.data,
+            columns=self.config.data.schema().sparse,
             optimizer=self.config.optimizer,
             schedule=self.config.schedule,
         )
 
-    def dense_parts(self) -> tuple[Model, nnx.Optimizer]:
+    def dense_parts(self) -> tuple[nnx.Module, nnx.Optimizer]:
         """Creates the dense model and its optimizer."""
-        config, (deep, wide) = self.config, self.specs()
-        dims = {feature.name: feature.table.embedding_dim for feature in deep}
-        rngs = nnx.Rngs(jax.random.key(np.uint32(config.seed)))
-        model = build_model(config.model, self.num_dense, dims, [f.name for f in wide], rngs)
-        transformation = config.optimizer.dense_transformation(config.schedule)
+        rngs = nnx.Rngs(jax.random.key(np.uint32(self.config.seed)))
+        model = self.task.build(self.data, self.specs, rngs)
+        rehearsal.check_module(self.task, model)
+        transformation = self.config.optimizer.dense_transformation(self.config.schedule)
         return model, nnx.Optimizer(model, transformation, wrt=nnx.Param)
+
+    def check(self) -> None:
+        """Raises `InputError` unless the task can be trained, evaluated and exported."""
+        with rehearsal.explained():
+            rehearsal.rehearse(self.task, self.data, self.specs, self._abstract_parts[0])
 
     def plan(self, hardware: Hardware) -> Plan:
         """Places the tables in the memory that the dense model leaves."""
-        deep, wide = self.specs()
         train = self.config.train
         local_batch_size = -(-train.batch_size // (train.microbatches * hardware.num_devices))
         return plan_tables(
-            deep + wide,
+            self.specs,
             batch_size=train.batch_size,
             sharding=self.config.sharding,
             target=hardware,
@@ -105,9 +121,8 @@ class Blueprint:
             packed: As in `EmbeddingCollection`.
             abstract: Gives every variable a `jax.ShapeDtypeStruct` with its sharding for a value.
         """
-        deep, wide = self.specs()
         embed = EmbeddingCollection(
-            deep + wide,
+            self.specs,
             seed=self.config.seed,
             plan=plan or self.plan(Hardware.of(create_mesh(devices))),
             devices=devices,
@@ -118,10 +133,11 @@ class Blueprint:
         )
         everywhere = replicated_sharding(embed.mesh)
         if abstract:
-            state = TrainState(embed, *nnx.eval_shape(self.dense_parts))
-        else:
-            state = TrainState(embed, *jax.jit(self.dense_parts, out_shardings=everywhere)())
-        for variable in jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, nnx.Variable)):
+            state = TrainState(embed, *nnx.clone(self._abstract_parts))
+        else:  # Split, so that weights that are tied stay so.
+            create = jax.jit(lambda: nnx.split(self.dense_parts()), out_shardings=everywhere)
+            state = TrainState(embed, *nnx.merge(*create()))
+        for variable in variables_of(state):
             value = variable.get_value()
             if getattr(value.sharding, "mesh", None) == embed.mesh:
                 continue
@@ -133,22 +149,26 @@ class Blueprint:
                 variable.set_value(jax.device_put(np.asarray(value), everywhere))
         return state
 
+    @functools.cached_property
+    def _abstract_parts(self) -> tuple[nnx.Module, nnx.Optimizer]:
+        return nnx.eval_shape(self.dense_parts)
+
     def _dense_bytes(self, local_batch_size: int) -> int:
         """Estimates what the dense model and its passes take of each device."""
 
-        def rows(*shape: int) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((local_batch_size, *shape), np.float32)
+        def loss(model: nnx.Module, vectors: dict[str, jax.Array], batch: Batch) -> jax.Array:
+            inputs = inputs_of(self.specs, batch, vectors, jax.random.key(0))
+            return mean_losses(self.task, model, inputs, batch, batch)["loss"]
 
-        def loss(model: Model, activations: dict[str, jax.Array], dense: jax.Array) -> jax.Array:
-            return model(dense, activations, dropout_key=jax.random.key(0)).sum()
+        with rehearsal.explained():
+            return dense_bytes(
+                loss,
+                *self._abstract_parts,
+                *rehearsal.abstract_batch(self.task, self.data, self.specs, local_batch_size),
+                microbatches=self.config.train.microbatches,
+            )
 
-        deep, wide = self.specs()
-        model, optimizer = nnx.eval_shape(self.dense_parts)
-        return dense_bytes(
-            loss,
-            model,
-            optimizer,
-            {feature.name: rows(feature.table.embedding_dim) for feature in deep + wide},
-            rows(self.num_dense),
-            microbatches=self.config.train.microbatches,
-        )
+
+def variables_of(module: nnx.Module) -> list[nnx.Variable]:
+    """Returns each of a module's variables once, in the order of `nnx.split`."""
+    return jax.tree.leaves(nnx.state(module), is_leaf=lambda x: isinstance(x, nnx.Variable))

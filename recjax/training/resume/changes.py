@@ -34,6 +34,7 @@ _STRUCTURAL = (
         f"model.{key}"
         for key in ("kind", "top", "bottom", "*interaction", "cross_*", "wide", "deep")
     ),
+    "task.kind",
     "embeddings.*dim",
     "embeddings.kind",
     "*optimizer.kind",

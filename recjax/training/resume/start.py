@@ -2,8 +2,6 @@
 
 import logging
 
-from flax import nnx
-
 from recjax.config.loading import load_config
 from recjax.config.run import RunConfig
 from recjax.data import PreparedData
@@ -39,10 +37,10 @@ def check_start(folder: Workdir, config: RunConfig) -> None:
 
 
 def check_model(config: RunConfig) -> None:
-    """Raises the mistakes in the tables and the layers, none of which depends on a table's size."""
+    """Raises the mistakes in the task, tables and layers, none of which depends on a table's size."""
     columns = config.data.schema(raw_keys=config.embeddings.raw_keys).sparse
     features = tuple(column.feature(None if column.encoding == "raw" else 1) for column in columns)
-    nnx.eval_shape(Blueprint(config, features, config.data.num_dense).dense_parts)
+    Blueprint(config, features, config.data.num_dense).check()
 
 
 def warn_of_idle_steps(config: RunConfig, step: int, last_step: int) -> None:

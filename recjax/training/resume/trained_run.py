@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import tempfile
+from typing import Any
 
 from recjax.data import Transform
 from recjax.errors import InputError
@@ -25,17 +26,19 @@ class TrainedRun:
     transform: Transform | None
 
 
-def load_run(workdir: str | os.PathLike[str], *, step: Step = None) -> TrainedRun:
+def load_run(workdir: str | os.PathLike[str], *, step: Step = None, model: Any = None, task: Any = None) -> TrainedRun:
     """Opens a checkpoint of a work folder on all devices. Call it on every host.
 
     Args:
         step: A number or `"best"`; by default the latest.
+        model: Like `task`, a class or an instance that the run's config names but cannot import.
     """
     source = Workdir(workdir)
 
     def load(path: Path) -> TrainedRun:
         check_agreement(checkpoint=path.name)
         saved = restoring.describe(path)
+        saved.blueprint.config.with_classes(model, task)  # From here on, their names find them.
         blueprint, transform = _for_this_machine(saved), source.transform_of(saved)
         return TrainedRun(blueprint, restoring.restore(path, blueprint), transform)
 

@@ -1,6 +1,5 @@
 """Checks and times every kernel that can run a config here, alone and in the whole step."""
 
-import contextlib
 import dataclasses
 import gc
 import itertools
@@ -18,9 +17,9 @@ from recjax.embeddings.stacked import StackedTables
 from recjax.errors import InputError
 from recjax.pipeline.transfer import host_rows
 from recjax.storage import Path
-from recjax.training.run_pipeline import RunPipeline
 from recjax.training.sizing.fit import require_fit
 from recjax.training.state import Blueprint
+from recjax.training.step import CompiledSteps
 
 FORMAT_VERSION = 1
 _NUM_BATCHES = 4
@@ -110,8 +109,10 @@ def _time_step(
     blueprint: Blueprint, kernel: Kernel, batches: list[Batch], repeats: int, profile: str | None
 ) -> float:
     """Returns the mean seconds of a step on full-size tables, with its batch's transfer."""
-    state, stream = blueprint.create_state(kernel=kernel), itertools.cycle(batches)
-    with contextlib.closing(RunPipeline(state, blueprint.config)) as pipeline:
+    state = blueprint.create_state(kernel=kernel)
+    steps = CompiledSteps(state, blueprint.config)
+    stream = itertools.cycle([steps.sampled(batch, step) for step, batch in enumerate(batches)])
+    with steps.pipeline() as pipeline:
 
         def take_steps(count: int) -> float:
             start = time.perf_counter()

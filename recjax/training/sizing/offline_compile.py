@@ -107,12 +107,13 @@ def trace_step(
     """Traces the real train step of a config that states its sizes, allocating no table."""
     config = blueprint.config
     state = blueprint.create_state(devices, plan=plan, abstract=True)
+    steps = CompiledSteps(state, config)
     data = prepare(config.data, "synthetic", "", seed=0, raw_keys=config.embeddings.raw_keys)
     with Loader(data.train, 1) as loader:
-        example = example_batch(state.embed, loader.batch(0))
+        example = example_batch(state.embed, steps.sampled(loader.batch(0), 0, 0))
     mesh = state.embed.mesh
     batch_size = padded_size(config.train.batch_size, mesh, config.train.microbatches)
-    return CompiledSteps(state, config).trace_train(DeviceBatch.abstract(example, batch_size, mesh))
+    return steps.trace_train(DeviceBatch.abstract(example, batch_size, mesh))
 
 
 def compile_step(
