@@ -124,6 +124,9 @@ class TerminalProgress(Observer):
     def on_eval(self, step: int, metrics: Metrics) -> None:
         self._say(f"step {step:,}: {metrics}")
 
+    def on_test(self, step: int, metrics: Metrics) -> None:
+        self._say(f"Test rows, with the weights of step {step:,}: {metrics}")
+
     def on_interrupt(self, step: int) -> None:
         self._say(f"Interrupted, and saved at step {step:,}. The same command resumes.")
 

@@ -14,13 +14,18 @@ from recjax.data import Transform
 from recjax.embeddings.collection import EmbeddingCollection
 from recjax.embeddings.specs import FeatureSpec, tables_of
 from recjax.errors import InputError, suggest
-from recjax.serving import dense, folder, key_index, records
+from recjax.exporting import programs
+from recjax.serving import folder, key_index, records
 from recjax.serving.folder import Contents, Input, Lookup, Table
 from recjax.serving.records import DType
 from recjax.sharding.hosts import is_first_host
-from recjax.storage import Path
+from recjax.storage import Path, check_free, commit_folder
+from recjax.tasks.rehearsal import signatures_of
+from recjax.tasks.task import Signature
 from recjax.training.resume.trained_run import load_run
 from recjax.training.workdir import Step
+
+_PARTS = (folder.MANIFEST, "dense", "tables", "index", folder.TRANSFORM)
 
 
 def export(
@@ -29,22 +34,28 @@ def export(
     *,
     dtype: DType = "float32",
     step: Step = None,
-) -> None:
+    model: Any = None,
+    task: Any = None,
+) -> Contents | None:
     """Exports a checkpoint of a work folder, as `export_model` does. Call it on every host.
 
     Args:
         step: A number or `"best"`; by default the latest.
+        model: What `train` was given in another process, if that cannot be imported; like `task`.
+
+    Returns:
+        On the first host, what the export's manifest holds.
     """
     path = _check_request(output, dtype)
-    run = load_run(workdir, step=step)
-    config, embed = run.blueprint.config, run.state.embed
-    weighted = [feature.name for feature in run.blueprint.features if feature.weighted]
-    _write(
+    run = load_run(workdir, step=step, model=model, task=task)
+    blueprint, config, embed = run.blueprint, run.blueprint.config, run.state.embed
+    return _write(
         path,
         embed,
         run.state.model,
+        signatures_of(blueprint.task, blueprint.data, embed.features),
         [column.name for column in config.data.schema().dense],
-        _inputs(embed.features, run.transform, weighted),
+        [feature.name for feature in blueprint.features if feature.weighted],
         run.transform,
         dtype,
         config_to_dict(config)["model"],
@@ -59,6 +70,7 @@ def export_model(
     transform: Transform | None = None,
     dense_columns: Sequence[str] = (),
     weighted: Collection[str] = (),
+    signatures: Mapping[str, Signature] = programs.ONE_LOGIT,
     dtype: DType = "float32",
 ) -> None:
     """Writes tables and a dense model for `Predictor`, a chunk at a time.
@@ -68,11 +80,12 @@ def export_model(
     Args:
         output: A folder that is empty or does not exist.
         embed: The tables.
-        model: Any module for which `model(dense, activations)` gives `[batch]` or `[batch, 1]`
-            logits. It is exported in evaluation mode, and serves without its source.
+        model: Any module. It is exported in evaluation mode, and serves without its source.
         transform: The encoder of the training rows. Without it, requests are encoded already.
         dense_columns: Without a transform, a name for each dense value.
         weighted: Without a transform, the ids that come with weights.
+        signatures: What is served. By default `model(dense, activations)` gives `[batch]` or
+            `[batch, 1]` logits, which are served as probabilities.
         dtype: Of the tables: `float32`, `float16`, or `int8` with a scale per row.
     """
     path = _check_request(output, dtype)
@@ -88,29 +101,31 @@ def export_model(
             raise InputError(
                 f"weighted names {name!r}, which no feature reads. {suggest(name, names)}"
             )
-    inputs = _inputs(embed.features, transform, weighted)
-    _write(path, embed, model, dense_columns, inputs, transform, dtype, None)
+    _write(path, embed, model, signatures, dense_columns, weighted, transform, dtype, None)
 
 
 def _write(
     path: Path,
     embed: EmbeddingCollection,
     model: nnx.Module,
+    signatures: Mapping[str, Signature],
     dense_columns: Sequence[str],
-    inputs: tuple[Input, ...],
+    weighted: Collection[str],
     transform: Transform | None,
     dtype: DType,
     settings: Mapping[str, Any] | None,
-) -> None:
-    specs = sorted(tables_of(embed.features).values(), key=lambda spec: spec.embedding_dim)
+) -> Contents | None:
+    features = _read_by(signatures, embed.features)
+    inputs = _inputs(features, transform, weighted)
+    specs = sorted(tables_of(features).values(), key=lambda spec: spec.embedding_dim)
     tables = tuple(
         Table(s.name, f"tables/{i}", embed.num_rows(s.name), s.embedding_dim, s.kind == "hash")
         for i, s in enumerate(specs)
     )
-    lookups = tuple(Lookup(f.name, f.ids_key, f.table.name, f.combiner) for f in embed.features)
+    lookups = tuple(Lookup(f.name, f.ids_key, f.table.name, f.combiner) for f in features)
     shapes = folder.activation_shapes(lookups, inputs, tables)
-    traced = dense.trace(model, len(dense_columns), shapes)
-    with _all_or_nothing(path) if is_first_host() else contextlib.nullcontext():
+    traced = programs.trace(model, signatures, len(dense_columns), shapes)
+    with commit_folder(path, _PARTS) if is_first_host() else contextlib.nullcontext():
         # Every host reads the rows, and from this one line: a program records its callers, and
         # hosts whose programs differ wait for each other for ever.
         for table in tables:
@@ -118,8 +133,8 @@ def _write(
                 for keys, rows in embed.stream_rows(table.name):
                     write(keys, rows)
         if not is_first_host():
-            return
-        program = dense.write(path, traced, settings)
+            return None
+        program = traced.write(path, settings)
         if hashed := [table for table in tables if table.hashed]:
             key_index.write(path, hashed)
         files = {
@@ -130,21 +145,38 @@ def _write(
         if transform:
             transform.save(path / folder.TRANSFORM)
         fingerprint = transform.fingerprint if transform else None
+        entries = tuple(entry for entry, _ in traced.functions)
         contents = Contents(
-            dtype, tuple(dense_columns), inputs, tables, lookups, program, fingerprint, files
+            dtype, tuple(dense_columns), inputs, tables, lookups, program, fingerprint, files, entries
         )
         folder.FORMAT.write(path / folder.MANIFEST, dataclasses.asdict(contents))
+    return contents
+
+
+def _read_by(
+    signatures: Mapping[str, Signature], features: Sequence[FeatureSpec]
+) -> list[FeatureSpec]:
+    """Returns the features that some signature reads. The tables of the others are left out."""
+    names, read = [feature.name for feature in features], set()
+    if not signatures:
+        raise InputError("Give at least one signature.")
+    for name, signature in signatures.items():
+        for feature in names if signature.features is None else signature.features:
+            if feature not in names:
+                raise InputError(
+                    f"The signature {name!r} reads {feature!r}, which is not a feature. "
+                    + suggest(feature, names)
+                )
+            read.add(feature)
+    return [feature for feature in features if feature.name in read]
 
 
 def _check_request(output: str | os.PathLike[str], dtype: str) -> Path:
     if dtype not in get_args(DType):
         raise InputError(f"There is no dtype {dtype!r}. {suggest(str(dtype), get_args(DType))}")
     path = Path(output)
-    if is_first_host() and path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise InputError(
-            f"{path} exists and is not an empty folder. Choose another: a predictor may be "
-            "reading it, so an export is never written over."
-        )
+    if is_first_host():
+        check_free(path, _PARTS)
     return path
 
 
@@ -200,16 +232,3 @@ def _table_writer(
 
         yield write
     assert sum(counts) == table.num_rows
-
-
-@contextlib.contextmanager
-def _all_or_nothing(path: Path) -> Iterator[None]:
-    """Empties the folder again after an error. After a kill, it lacks the manifest."""
-    path.mkdir()
-    try:
-        yield
-    except BaseException:
-        (path / folder.MANIFEST).remove()
-        for part in ("dense", "tables", "index", folder.TRANSFORM):
-            (path / part).remove()
-        raise

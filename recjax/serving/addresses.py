@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -81,12 +82,19 @@ class Addresser:
         }
         self._index = KeyIndex(export) if hashed else None
 
-    def rows(self, ids: Ids, batch_size: int) -> tuple[np.ndarray, np.ndarray | None]:
+    def rows(
+        self, ids: Ids, batch_size: int, unread: Collection[str] = ()
+    ) -> tuple[np.ndarray, np.ndarray | None]:
         """Returns each id's row in its group, `UNKNOWN` or `ABSENT`, and its weight if any has one.
+
+        Args:
+            unread: The inputs that this request does not need. They count as absent.
 
         Raises:
             InputError: For an id outside a static table, or arrays of the wrong shape.
         """
+        if unread:
+            ids = {**ids, **dict.fromkeys(unread, np.full((batch_size, 1), NO_ID, np.int32))}
         if all(_is_plain(ids.get(name), batch_size, types) for name, types in self._plain.items()):
             rows = np.array([ids[lookup.input] for lookup in self._lookups], np.int64)
             absent = weights = None

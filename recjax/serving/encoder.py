@@ -1,6 +1,5 @@
 """Turns whatever a request holds into batches of dense values and ids."""
 
-import functools
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +12,7 @@ from recjax.data.schema import DenseColumn, Schema, SparseColumn
 from recjax.data.sources import discovery
 from recjax.embeddings.pooling import Ids
 from recjax.errors import InputError
-from recjax.serving.folder import Contents, Export
+from recjax.serving.folder import Contents, Export, Function
 
 _PREPROCESSED_ROWS_PER_READ = 2**15
 
@@ -24,11 +23,12 @@ class Encoder:
     def __init__(self, export: Export) -> None:
         self._transform = export.load_transform()
         self._contents = export.contents
+        self._transforms: dict[tuple[str, bool], Transform] = {}
 
-    def samples(self, rows: Any, encoded: bool) -> Iterator[tuple[np.ndarray, Ids]]:
+    def samples(self, rows: Any, encoded: bool, signature: Function) -> Iterator[tuple[np.ndarray, Ids]]:
         """Yields the dense values and ids of all real rows, in order."""
         num_rows = 0
-        for batch in self._batches(rows, encoded):
+        for batch in self._batches(rows, encoded, signature):
             if not (mask := np.asarray(batch.mask, bool)).all():
                 batch = jax.tree.map(lambda array, mask=mask: np.asarray(array)[mask], batch)
             num_rows += len(batch.dense)
@@ -36,13 +36,13 @@ class Encoder:
         if not num_rows and discovery.is_path(rows):
             raise InputError(f"{rows} has no rows.")
 
-    def _batches(self, rows: Any, encoded: bool) -> Iterator[Batch]:
+    def _batches(self, rows: Any, encoded: bool, signature: Function) -> Iterator[Batch]:
         if isinstance(rows, Batch):
             yield rows
         elif discovery.is_preprocessed(rows):
             yield from self._preprocessed(rows)
         else:
-            transform = self._as_they_are if encoded or not self._transform else self._transform
+            transform = self._transform_for(signature, encoded or not self._transform)
             if discovery.is_path(rows):
                 yield from transform.encode_chunks(rows)
             else:
@@ -58,9 +58,16 @@ class Encoder:
         with Loader(dataset, _PREPROCESSED_ROWS_PER_READ) as loader:
             yield from loader.batches()
 
-    @functools.cached_property
-    def _as_they_are(self) -> Transform:
-        return Transform.of_schema(_schema_of_ids(self._contents))
+    def _transform_for(self, signature: Function, encoded: bool) -> Transform:
+        """Returns a transform that needs only the columns that the signature reads."""
+        if (key := (signature.name, encoded)) not in self._transforms:
+            whole = self._transform
+            if encoded or whole is None:
+                whole = Transform.of_schema(_schema_of_ids(self._contents))
+            names = [each.name for each in self._contents.inputs_of(signature)]
+            reads_all = signature.dense and len(names) == len(whole.features)
+            self._transforms[key] = whole if reads_all else whole.only(names, dense=signature.dense)
+        return self._transforms[key]
 
 
 def _schema_of_ids(contents: Contents) -> Schema:

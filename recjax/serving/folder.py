@@ -15,12 +15,28 @@ import pydantic
 
 from recjax.data import Transform
 from recjax.embeddings.specs import Combiner
-from recjax.errors import InputError
+from recjax.errors import InputError, suggest
 from recjax.serving import records
 from recjax.storage import Path, commit_file, is_bucket, manifest
 
-MANIFEST, FORMAT = "export.json", manifest.Format("a finished recjax export")
-TRANSFORM = "transform"
+MANIFEST, TRANSFORM = "export.json", "transform"
+
+
+def _add_signatures(content: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 had one program, of all inputs, whose one output was a logit."""
+    score = {
+        "name": "score",
+        "file": "dense/model.stablehlo",
+        "lookups": [lookup["name"] for lookup in content["lookups"]],
+        "present": [],
+        "dense": True,
+        "outputs": [{"name": "probability", "shape": [], "dtype": "float32"}],
+        "gives_logit": True,
+    }
+    return content | {"signatures": [score]}
+
+
+FORMAT = manifest.Format("a finished recjax export", [_add_signatures])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,13 +70,43 @@ class Lookup:
 
 
 @dataclasses.dataclass(frozen=True)
+class Output:
+    """One result of a signature. `shape` is that of one sample."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Function:
+    """A signature, as the StableHLO in `file`.
+
+    It takes the model's weights, the dense values, the activations of each of `lookups`, and the
+    places that hold an id in each of `present`.
+
+    Attributes:
+        dense: If false, it takes dense values of width 0.
+        gives_logit: Whether the output is still to go through a sigmoid.
+    """
+
+    name: str
+    file: str
+    lookups: tuple[str, ...]
+    present: tuple[str, ...]
+    dense: bool
+    outputs: tuple[Output, ...]
+    gives_logit: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
 class Program:
-    """The dense model. It takes its weights, the dense values and each lookup's activations.
+    """What all signatures share.
 
     Attributes:
         weights: The name and the file of each.
         calling_convention: The version of `jax.export`'s.
-        settings: The `[model]` table of a built-in model. With the weights it describes the model
+        settings: The `[model]` table of a run. With the weights it describes a built-in model
             without StableHLO, so that no JAX release can strand it.
     """
 
@@ -80,6 +126,7 @@ class Contents:
         tables: By rising width. Stores number the rows of all of them in this order.
         transform: Its fingerprint, if there is one.
         files: The SHA-256 of each file outside the transform, by path.
+        signatures: The first is the default.
     """
 
     dtype: records.DType
@@ -90,6 +137,19 @@ class Contents:
     program: Program
     transform: str | None
     files: Mapping[str, str]
+    signatures: tuple[Function, ...]
+
+    def signature(self, name: str | None) -> Function:
+        """Returns the signature of this name, or for `None` the default."""
+        by_name = {each.name: each for each in self.signatures}
+        if name is not None and name not in by_name:
+            raise InputError(f"The model has no signature {name!r}. {suggest(name, by_name)}")
+        return self.signatures[0] if name is None else by_name[name]
+
+    def inputs_of(self, signature: Function) -> tuple[Input, ...]:
+        """Returns the entries of a batch's ids that a signature reads."""
+        names = {each.input for each in self.lookups if each.name in signature.lookups}
+        return tuple(each for each in self.inputs if each.name in names)
 
     @property
     def activation_shapes(self) -> dict[str, tuple[int, ...]]:

@@ -12,14 +12,14 @@ from numpy.typing import ArrayLike
 from recjax.embeddings.pooling import Ids
 from recjax.errors import InputError
 from recjax.serving.cache import CacheStats
-from recjax.serving.folder import Export
+from recjax.serving.folder import Export, Function
 from recjax.serving.programs import padded_sizes
 from recjax.serving.stores.selection import MEMORY
 from recjax.serving.version import Settings, Version
 
 
 class Predictor:
-    """Turns rows into probabilities, on one device. Any number of threads may share it.
+    """Turns rows into a model's outputs, on one device. Any number of threads may share it.
 
     A request is padded to a power of two, and each such size is compiled on first use or by
     `warm_up`. Scores do not depend on the store, or on what the cache holds.
@@ -60,8 +60,11 @@ class Predictor:
         self._publishing = threading.Lock()
         self._version: Version | None = self._load(model, store)
 
-    def predict(self, rows: Any, *, encoded: bool = False) -> np.ndarray:
-        """Returns `float32[rows]` probabilities, in order. No label is needed.
+    def predict(self, rows: Any, *, encoded: bool = False, signature: str | None = None) -> Any:
+        """Returns the model's output for each row, in order. No label is needed.
+
+        For one label that is `float32[rows]` probabilities. A signature that has several outputs,
+        such as that of a model with several labels, gives a dict of arrays.
 
         Args:
             rows: A dict, a list of dicts, a dict of lists, a Polars, pandas or Arrow table, or a
@@ -69,21 +72,35 @@ class Predictor:
                 `preprocess`, whose held-out rows are taken.
             encoded: The columns hold dense values and ids that are encoded already. They always do
                 for a model that was exported without a transform.
+            signature: One of `signatures`; by default the first.
 
         Raises:
             InputError: Naming the row and column of a bad value.
             StoreError: A row that is not in the cache could not be read.
         """
-        return _joined(self.predict_chunks(rows, encoded=encoded))
+        version = self._current()
+        chosen = version.export.contents.signature(signature)
+        return _joined(version.score(version.encoder.samples(rows, encoded, chosen), chosen), chosen)
 
-    def predict_chunks(self, rows: Any, *, encoded: bool = False) -> Iterator[np.ndarray]:
+    def predict_chunks(
+        self, rows: Any, *, encoded: bool = False, signature: str | None = None
+    ) -> Iterator[Any]:
         """Yields what `predict` returns in parts, from one version, reading files as it goes."""
         version = self._current()
-        return version.score(version.encoder.samples(rows, encoded))
+        chosen = version.export.contents.signature(signature)
+        return map(_bare, version.score(version.encoder.samples(rows, encoded, chosen), chosen))
 
-    def predict_arrays(self, dense: ArrayLike, ids: Ids) -> np.ndarray:
-        """Returns the probabilities of `[batch, num_dense]` values and a collection's `ids`."""
-        return _joined(self._current().score([(dense, ids)]))
+    def predict_arrays(self, dense: ArrayLike, ids: Ids, *, signature: str | None = None) -> Any:
+        """Returns what `predict` does for `[batch, num_dense]` values and a collection's `ids`."""
+        version = self._current()
+        chosen = version.export.contents.signature(signature)
+        return _joined(version.score([(dense, ids)], chosen), chosen)
+
+    @property
+    def signatures(self) -> dict[str, tuple[str, ...]]:
+        """The names of each signature's outputs."""
+        signatures = self._current().export.contents.signatures
+        return {each.name: tuple(output.name for output in each.outputs) for each in signatures}
 
     def warm_up(self, batch_sizes: Iterable[int] | None = None) -> None:
         """Compiles now for requests of these sizes, by default of every size."""
@@ -128,5 +145,11 @@ class Predictor:
         return version
 
 
-def _joined(parts: Iterable[np.ndarray]) -> np.ndarray:
-    return np.concatenate([np.zeros(0, np.float32), *parts])
+def _joined(parts: Iterable[dict[str, np.ndarray]], signature: Function) -> Any:
+    none = {each.name: np.zeros((0, *each.shape), each.dtype) for each in signature.outputs}
+    all_parts = [none, *parts]
+    return _bare({name: np.concatenate([part[name] for part in all_parts]) for name in none})
+
+
+def _bare(outputs: dict[str, np.ndarray]) -> Any:
+    return outputs if len(outputs) > 1 else next(iter(outputs.values()))

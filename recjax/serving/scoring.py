@@ -34,9 +34,12 @@ def activations(
     arrays: Sequence[jax.Array],
     slots: jax.Array,
     weights: jax.Array | None,
-) -> dict[str, jax.Array]:
-    """Returns each feature's activations for `[lines, batch]` slots and weights."""
-    result = {}
+) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
+    """Returns each feature's activations, and which places of its bag hold an id.
+
+    The slots and the weights are `[lines, batch]`.
+    """
+    result, present = {}, {}
     ids = jnp.where(slots == ABSENT_SLOT, NO_ID, slots).T
     weights = None if weights is None else weights.T
     for (group, layout, num_slots), array in zip(groups, arrays, strict=True):
@@ -55,11 +58,15 @@ def activations(
         # The model sees each sample as a batch of one. Cut from that shape, the vectors that it
         # joins again are never parted by the compiler.
         vectors, column = vectors.reshape(len(vectors), 1, -1), 0
+        line = group.lines.start
         for feature, own in zip(features, sizes, strict=True):
+            if feature.combiner == "none":
+                present[feature.name] = ids[:, line : line + feature.bag_size] != NO_ID
+            line += feature.bag_size
             columns = slice(column, column := column + len(own) * group.dim)
             shape = activation_shape(feature, (len(ids), feature.bag_size))
             result[feature.name] = vectors[:, :, columns].reshape(shape)
-    return result
+    return result, present
 
 
 def _weighed(

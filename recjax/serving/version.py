@@ -18,7 +18,7 @@ from recjax.serving import scoring
 from recjax.serving.addresses import Addresser
 from recjax.serving.cache import Cache, GroupCache
 from recjax.serving.encoder import Encoder
-from recjax.serving.folder import Export
+from recjax.serving.folder import Export, Function
 from recjax.serving.programs import Programs, padded_size
 from recjax.serving.slots import ABSENT_SLOT
 from recjax.serving.stores.selection import open_reader
@@ -53,8 +53,15 @@ class Version:
         self.encoder = Encoder(export)
         self._addresser = Addresser(export)
         self._max_batch_size, device = settings.max_batch_size, settings.device
-        function, weights = dense_model.load(export)
-        self._weights = jax.device_put(list(weights.values()), device)
+        contents = export.contents
+        self._weights = jax.device_put(list(dense_model.load_weights(export).values()), device)
+        functions = {
+            each.name: dense_model.load(export, each, self._weights) for each in contents.signatures
+        }
+        self._unread = {
+            signature.name: [each.name for each in set(contents.inputs) - set(contents.inputs_of(signature))]
+            for signature in contents.signatures
+        }
         parts = [
             GroupCache(group, settings.cache_fraction, self._max_batch_size, device)
             for group in self._addresser.groups
@@ -64,18 +71,24 @@ class Version:
         weakref.finalize(self, self.cache.close).atexit = False
 
         groups = [scoring.CachedGroup(part.group, part.layout, part.num_slots) for part in parts]
-        num_dense, num_lines = len(export.contents.dense), groups[-1].group.lines.stop
+        num_lines = groups[-1].group.lines.stop
         constant = self._weights, [part.described for part in parts]
 
-        def score(
-            weights: list[jax.Array], arrays: list[jax.Array], dense: jax.Array, *ids: jax.Array
-        ) -> jax.Array:
-            activations = scoring.activations(groups, device.platform, arrays, *ids)
-            vectors = [activations[lookup.name] for lookup in export.contents.lookups]
-            return jax.nn.sigmoid(function.call(weights, dense, vectors))
+        def lower(key: tuple[str, int, bool]) -> jax.stages.Lowered:
+            name, size, weighted = key
+            signature = contents.signature(name)
+            num_dense = len(contents.dense) if signature.dense else 0
 
-        def lower(key: tuple[int, bool]) -> jax.stages.Lowered:
-            size, weighted = key
+            def score(weights: list, arrays: list, dense: jax.Array, *ids: jax.Array) -> list:
+                vectors, present = scoring.activations(groups, device.platform, arrays, *ids)
+                outputs = functions[name].call(
+                    weights,
+                    dense,
+                    [vectors[lookup] for lookup in signature.lookups],
+                    [present[lookup] for lookup in signature.present],
+                )
+                return [jax.nn.sigmoid(*outputs)] if signature.gives_logit else outputs
+
             return jax.jit(score).lower(
                 *constant,
                 jax.ShapeDtypeStruct((size, num_dense), jnp.float32),
@@ -87,39 +100,44 @@ class Version:
 
     @property
     def compiled_sizes(self) -> list[int]:
-        return sorted({size for size, _ in list(self._programs)})
+        return sorted({size for _, size, _ in list(self._programs)})
 
     def compile(self, sizes: Iterable[int]) -> None:
         """Compiles all that requests of these sizes need."""
         weighted = any(each.weighted for each in self.export.contents.inputs)
         for size in map(int, sizes):
-            self._programs[padded_size(size, self._max_batch_size), weighted]
+            for signature in self.export.contents.signatures:
+                self._programs[signature.name, padded_size(size, self._max_batch_size), weighted]
             self.cache.compile(size)
 
-    def score(self, samples: Iterable[tuple[ArrayLike, Ids]]) -> Iterator[np.ndarray]:
-        """Yields probabilities in order. The next part is prepared while the device runs one."""
-        running: collections.deque[tuple[jax.Array, int]] = collections.deque()
-        num_done = 0
-        for started in self._start_all(samples):
-            running.append(started)
+    def score(
+        self, samples: Iterable[tuple[ArrayLike, Ids]], signature: Function
+    ) -> Iterator[dict[str, np.ndarray]]:
+        """Yields the outputs in order. The next part is prepared while the device runs one."""
+        running: collections.deque[tuple[list[jax.Array], int, int]] = collections.deque()
+        num_started = 0
+        for outputs, count in self._start_all(samples, signature):
+            running.append((outputs, count, num_started))
+            num_started += count
             if len(running) > 1:
-                yield (done := _finish(*running.popleft(), num_done))
-                num_done += len(done)
+                yield _finish(signature, *running.popleft())
         if running:
-            yield _finish(*running.popleft(), num_done)
+            yield _finish(signature, *running.popleft())
 
     def _start_all(
-        self, samples: Iterable[tuple[ArrayLike, Ids]]
-    ) -> Iterator[tuple[jax.Array, int]]:
-        largest, num_dense = self._max_batch_size, len(self.export.contents.dense)
-        size = 1
+        self, samples: Iterable[tuple[ArrayLike, Ids]], signature: Function
+    ) -> Iterator[tuple[list[jax.Array], int]]:
+        largest, size = self._max_batch_size, 1
+        num_dense = len(self.export.contents.dense) if signature.dense else 0
         for given, ids in samples:
             dense = np.asarray(given, np.float32)
+            if dense.ndim == 2 and not signature.dense:
+                dense = dense[:, :0]
             if dense.ndim != 2 or dense.shape[1] != num_dense:
                 raise InputError(
                     f"The dense values must be [batch, {num_dense}]; got {list(dense.shape)}."
                 )
-            rows, weights = self._addresser.rows(ids, len(dense))
+            rows, weights = self._addresser.rows(ids, len(dense), self._unread[signature.name])
             for name, values in (("dense values", dense.T), ("weights", weights)):
                 if values is not None and not (finite := np.isfinite(values)).all():
                     row = finite.all(axis=0).argmin() + 1
@@ -130,7 +148,7 @@ class Version:
                 size = max(size, padded_size(count, largest))
                 call = functools.partial(
                     self._start,
-                    self._programs[size, weights is not None],
+                    self._programs[signature.name, size, weights is not None],
                     _padded(dense[part].T, size, 0).T,
                     None if weights is None else _padded(weights[:, part], size, 0),
                 )
@@ -143,7 +161,7 @@ class Version:
         weights: np.ndarray | None,
         arrays: list[jax.Array],
         slots: np.ndarray,
-    ) -> jax.Array:
+    ) -> list[jax.Array]:
         if slots.shape[1] < len(dense):
             slots = _padded(slots, len(dense), ABSENT_SLOT)
         return program(self._weights, arrays, dense, slots, weights)
@@ -157,11 +175,15 @@ def _padded(matrix: np.ndarray, num_columns: int, value: int) -> np.ndarray:
     return padded
 
 
-def _finish(result: jax.Array, count: int, num_before: int) -> np.ndarray:
-    probabilities = np.asarray(result)[:count]
-    if (bad := np.isnan(probabilities)).any():
-        raise InputError(
-            f"The score of row {num_before + bad.argmax() + 1} is NaN: its dense values or "
-            "weights are too large for the model."
-        )
-    return probabilities
+def _finish(
+    signature: Function, results: list[jax.Array], count: int, num_before: int
+) -> dict[str, np.ndarray]:
+    outputs = {}
+    for output, result in zip(signature.outputs, results, strict=True):
+        values = outputs[output.name] = np.asarray(result)[:count]
+        if (bad := np.isnan(values)).any():
+            raise InputError(
+                f"The score of row {num_before + np.argwhere(bad)[0, 0] + 1} is NaN: its dense "
+                "values or weights are too large for the model."
+            )
+    return outputs

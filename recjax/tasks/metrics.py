@@ -142,6 +142,13 @@ LABEL_METRICS = {
 """The metrics of each kind of label."""
 
 
+def best_possible(truth: np.ndarray | None, rows: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """Returns the AUC of the true probabilities behind planted clicks, where there are such."""
+    if truth is None or "logits" not in rows or (labels := rows.get("labels")) is None:
+        return {}
+    return {"best_possible_auc": auc(truth[: len(labels)], labels >= 0.5)}
+
+
 def check_finite(what: str, values: np.ndarray) -> None:
     """Raises `InputError` if a row of `values` holds NaN or infinity."""
     if num_bad := np.count_nonzero(~np.isfinite(values).reshape(len(values), -1).all(axis=1)):

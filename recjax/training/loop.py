@@ -9,27 +9,30 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 from jax.experimental import multihost_utils
 
 from recjax.config.run import RunConfig
-from recjax.data import Loader, PreparedData, prepare
+from recjax.data import Dataset, Loader, PreparedData, prepare
 from recjax.errors import InputError
-from recjax.pipeline.transfer import host_rows
+from recjax.pipeline.pipeline import Pipeline
 from recjax.sharding.hosts import check_agreement, is_first_host
-from recjax.tasks.metrics import Metrics, auc, compute_metrics
-from recjax.training.evaluation import score
+from recjax.tasks.metrics import best_possible
+from recjax.tasks.task import Rows, Task
+from recjax.training.evaluation import collect, measure
 from recjax.training.interruption import Interruption
 from recjax.training.meter import Meter
 from recjax.training.observers import Observer
 from recjax.training.report import Report
 from recjax.training.report.metrics_files import MetricsFiles
+from recjax.training.resume import restoring
 from recjax.training.resume.best import Best
 from recjax.training.resume.description import Progress
 from recjax.training.resume.saver import Saver
 from recjax.training.resume.start import check_model, check_start, start, warn_of_idle_steps
-from recjax.training.run_pipeline import RunPipeline
 from recjax.training.stall import StallWatch
 from recjax.training.state import Blueprint
+from recjax.training.step import CompiledSteps
 from recjax.training.workdir import Workdir
 
 
@@ -38,6 +41,8 @@ def train(
     data: Any,
     workdir: str | os.PathLike[str],
     *,
+    model: type[nnx.Module] | nnx.Module | None = None,
+    task: type[Task] | Task | None = None,
     observers: Sequence[Observer] = (),
     stall_timeout_s: float = 900,
     show_progress: bool = False,
@@ -50,6 +55,8 @@ def train(
         data: A raw file, folder or glob, the output of `preprocess`, a data frame, `synthetic`,
             or data that is already prepared.
         workdir: The folder for the run's files. If it holds a checkpoint, the run resumes.
+        model: A class or an instance in place of `model.kind`, such as one from a notebook.
+        task: The same for `task.kind`.
         observers: They hear of the run's progress.
         stall_timeout_s: With several hosts, the process ends after this long without progress.
         show_progress: Shows the bars of preprocessing on standard error.
@@ -62,13 +69,18 @@ def train(
         KeyboardInterrupt: After Ctrl-C, once the run is saved.
         SystemExit: With status 143 after SIGTERM, likewise.
     """
-    folder = Workdir(workdir)
+    if not isinstance(config, RunConfig):
+        raise InputError(f"train takes what recjax.load_config returns; got {config!r}.")
+    config, folder = config.with_classes(model, task), Workdir(workdir)
     with contextlib.ExitStack() as stack:
+        watch = stack.enter_context(StallWatch(stall_timeout_s))
         check_lease = stack.enter_context(folder.held())
         check_start(folder, config)
-        data = _prepared(config, data, folder, show_progress and is_first_host())
+        watch.begin("preparing the data")
+        data = _prepared(config, data, folder, watch, show_progress and is_first_host())
         check_agreement(config=repr(config), data=data.fingerprint)
         blueprint = Blueprint(config, data.features, data.num_dense)
+        watch.begin("creating or restoring the model")
         state, progress, warm_start = start(folder, blueprint, data)
         check_lease()
         folder.describe(blueprint, data.transform)
@@ -89,6 +101,8 @@ def train(
             if warm_start:
                 observer.on_warm_start(warm_start)
             observer.on_start(state, data, state.step, last_step)
+        steps = CompiledSteps(state, config)
+        watch.begin("training")
         run = _Run(
             config,
             data,
@@ -97,8 +111,9 @@ def train(
             loader,
             observers,
             progress,
-            stack.enter_context(contextlib.closing(RunPipeline(state, config))),
-            stack.enter_context(StallWatch(stall_timeout_s)),
+            steps,
+            stack.enter_context(steps.pipeline()),
+            watch,
             stack.enter_context(Interruption()),
             stack.enter_context(Saver(folder.checkpoints, blueprint, data.transform))
             if save
@@ -109,7 +124,7 @@ def train(
     return result
 
 
-def _prepared(config: RunConfig, data: Any, folder: Workdir, show_progress: bool) -> PreparedData:
+def _prepared(config: RunConfig, data: Any, folder: Workdir, watch: StallWatch, show_progress: bool) -> PreparedData:
     if not isinstance(data, PreparedData):
         check_model(config)
         data = prepare(
@@ -118,7 +133,9 @@ def _prepared(config: RunConfig, data: Any, folder: Workdir, show_progress: bool
             folder.data_cache,
             seed=config.seed,
             raw_keys=config.embeddings.raw_keys,
+            key_rules=folder.key_rules(),
             show_progress=show_progress,
+            on_progress=watch.tick,
         )
     if data.eval is None and (config.eval.every or config.checkpoint.best_metric):
         key = "eval.every" if config.eval.every else "checkpoint.best_metric"
@@ -129,9 +146,11 @@ def _prepared(config: RunConfig, data: Any, folder: Workdir, show_progress: bool
 
 @dataclasses.dataclass
 class _Run:
-    """A checkpoint that is due comes before its step's evaluation, which it then owes.
+    """Alternates training and evaluation, and saves checkpoints when they are due.
 
-    So its writing overlaps the evaluation, and an evaluation that fails loses no training.
+    When a step has both a checkpoint and an evaluation, the checkpoint is taken first and records
+    that the evaluation is still to do. So its writing overlaps the evaluation, and an evaluation
+    that fails loses no training.
     """
 
     config: RunConfig
@@ -141,13 +160,14 @@ class _Run:
     loader: Loader
     observers: Sequence[Observer]
     progress: Progress
-    pipeline: RunPipeline
+    steps: CompiledSteps
+    pipeline: Pipeline
     watch: StallWatch
     interruption: Interruption
     saver: Saver | None
 
     def __post_init__(self) -> None:
-        self._step, self._meter = self.pipeline.state.step, Meter(self.progress.totals)
+        self._step, self._meter = self.steps.state.step, Meter(self.progress.totals)
         self._saved_step = max(self.folder.steps(), default=None)
         self._saved_time = time.monotonic()
         metric, self._best = self.config.checkpoint.best_metric, self.progress.best
@@ -176,7 +196,7 @@ class _Run:
         result = {
             "steps": self._step,
             "train_loss": self._meter.totals.last_loss,
-            **metrics,
+            **(metrics if self.data.test is None else self._test() | {"validation": metrics}),
             "samples_per_second": self._meter.samples_per_second,
             "synthetic": self.data.transform is None,
             "stopped_early": self._step < last_step,
@@ -188,18 +208,14 @@ class _Run:
     def _train(self, stop: int, *, save_last: bool) -> None:
         """Takes the steps up to `stop`, where an evaluation is due, and waits for them."""
         settings, checkpoint = self.config.train, self.config.checkpoint
-        embed = self.pipeline.state.embed
         # The steps in flight that get a log line, with the tables' statistics as of that step.
         logs: dict[int, dict[str, float]] = {}
-        rows = host_rows(settings.batch_size, embed.mesh, settings.microbatches)
-        batches: Iterator[Any] = self.loader.batches(self._step, stop, *rows)
         groups, ahead = (self._groups(self._step, stop) for _ in range(2))
-        if self.pipeline.group_size > 1:
-            batches = ([self.loader.batch(step, *rows) for step in group] for group in ahead)
+        batches = self.pipeline.batches(map(self._read, ahead))
         self.interruption.change_pace()
         self._meter.resume()
-        for group in groups:
-            result = self.pipeline.progress(batches)
+        for group, batch in zip(groups, batches, strict=False):
+            result = self.steps.train(batch)
             num_rows = {step + 1: self.loader.num_real_rows(step) for step in group}
             self._step = group.stop
 
@@ -209,13 +225,19 @@ class _Run:
             saves |= _is_due(self._step, checkpoint.every) or (is_last and save_last)
             waits = saves or is_last or bool(self.interruption.signal)
             if is_last or _is_due(self._step, settings.log_every):
-                logs[self._step] = self.pipeline.stats() if embed.dynamic else {}
+                logs[self._step] = self.pipeline.stats() if self.steps.state.embed.dynamic else {}
             for step in self._meter.add(num_rows, result, wait=waits):
                 self._tell(step, logs.pop(step, None))
             self._leave_if_interrupted(owes_evaluation=is_last)
             if saves:
                 self._save(owes_evaluation=is_last, is_final=is_last and save_last)
                 self._meter.resume()
+
+    def _read(self, group: range) -> Any:
+        """Returns this host's rows of a dispatch. The pipeline's thread calls it."""
+        rows = self.steps.rows
+        batches = [self.steps.sampled(self.loader.batch(step, *rows), step) for step in group]
+        return batches if self.steps.group_size > 1 else batches[0]
 
     def _groups(self, first: int, stop: int) -> Iterator[range]:
         """Yields the batches of each dispatch. One ends wherever a log line or a save is due."""
@@ -224,7 +246,7 @@ class _Run:
         while first < stop:
             end = _next_due(first, min(stop, first + size), *intervals)
             yield range(first, end)
-            first, size = end, self.pipeline.group_size
+            first, size = end, self.steps.group_size
 
     def _tell(self, step: int, stats: dict[str, float] | None) -> None:
         self.watch.tick()
@@ -248,7 +270,7 @@ class _Run:
             observer.on_save(self._step)
         totals = dataclasses.replace(self._meter.totals)
         progress = Progress(self.data.fingerprint, totals, self._best, owes_evaluation)
-        self.saver.save(self.pipeline.state, progress, is_final=is_final)
+        self.saver.save(self.steps.state, progress, is_final=is_final)
         self._saved_step = self._step
         self.watch.tick()
 
@@ -263,28 +285,39 @@ class _Run:
         self.interruption.exit()
 
     def _evaluate(self) -> dict[str, Any]:
-        if self.data.eval is None:
-            return {field.name: None for field in dataclasses.fields(Metrics)} | {"eval_rows": 0}
+        task, settings = self.steps.task, self.config.eval
+        if (held_out := self.data.eval) is None:
+            return vars(measure(task, None))
+        held_out = held_out.head(settings.max_rows or held_out.num_rows)
+        metrics = measure(task, rows := self._collect(held_out, settings.max_batches))
+        if best := self._best:
+            higher = task.metrics()[best.metric].higher_is_better
+            self._best = best.after(self._step, metrics[best.metric], higher_is_better=higher)
+        for observer in self.observers:
+            observer.on_rows(self._step, rows)
+            observer.on_eval(self._step, metrics)
+        return vars(metrics) | best_possible(self.data.true_probabilities, rows)
 
+    def _test(self) -> dict[str, Any]:
+        """Scores the test rows at the best step if that was saved, and else at the last."""
+        assert self.data.test is not None
+        step = self._step
+        if self.saver and self._best and self._best.step not in (None, step):
+            step = self._best.step or 0
+            restoring.restore_into(self.steps.state, self.folder.checkpoint(step))
+        metrics = measure(self.steps.task, self._collect(self.data.test))
+        for observer in self.observers:
+            observer.on_test(step, metrics)
+        return vars(metrics) | {"test_step": step}
+
+    def _collect(self, rows: Dataset, max_batches: int | None = None) -> Rows:
         def on_batch(running: Any) -> None:
             self.watch.tick()
             self.interruption.poll(running)
             self._leave_if_interrupted(owes_evaluation=True)
 
-        settings = self.config.eval
-        rows = self.data.eval.head(settings.max_rows or self.data.eval.num_rows)
         self.interruption.change_pace()
-        logits, labels = score(
-            self.pipeline, rows, self.config, max_batches=settings.max_batches, on_batch=on_batch
-        )
-        metrics = compute_metrics(logits, labels)
-        self._best = self._best and self._best.after(self._step, vars(metrics))
-        for observer in self.observers:
-            observer.on_scores(self._step, logits, labels)
-            observer.on_eval(self._step, metrics)
-        if (truth := self.data.true_probabilities) is None:
-            return vars(metrics)
-        return vars(metrics) | {"best_possible_auc": auc(truth[: len(labels)], labels >= 0.5)}
+        return collect(self.steps, self.pipeline, rows, max_batches=max_batches, on_batch=on_batch)
 
     def _stops_early(self) -> bool:
         patience = self.config.checkpoint.patience

@@ -49,6 +49,9 @@ class Observer:
     def on_eval(self, step: int, metrics: Metrics) -> None:
         """An evaluation is done. A resumed run may repeat that of the step it starts from."""
 
+    def on_test(self, step: int, metrics: Metrics) -> None:
+        """The run has ended, and the test rows have been scored with the weights of `step`."""
+
     def should_stop(self) -> bool:
         """Asked after each evaluation. If true, the run is saved and ends there."""
         return False

@@ -61,7 +61,15 @@ class Blueprint:
     @functools.cached_property
     def data(self) -> DataSpec:
         features, data = {each.name: each for each in self.features}, self.config.data
-        return DataSpec(self.num_dense, features, tuple(data.cross_names), data.schema().labels)
+        schema = data.schema()
+        return DataSpec(
+            self.num_dense,
+            features,
+            tuple(data.cross_names),
+            schema.labels,
+            weighted=tuple(each.name for each in schema.labels if schema.weight or each.optional),
+            has_groups=schema.group is not None,
+        )
 
     @functools.cached_property
     def specs(self) -> list[FeatureSpec]:

@@ -93,6 +93,12 @@ class Workdir:
             )
         return transform
 
+    def key_rules(self) -> int | None:
+        """Returns the version of the rules for keys that the run's checkpoints were trained with."""
+        if not self.steps() or not self.transform.exists():
+            return None
+        return Transform.load(self.transform, verify=False).schema.key_rules
+
     def read_metrics(self, last_step: int) -> dict[tuple[int, str], dict[str, Any]]:
         """Returns the lines of `metrics.jsonl` up to `last_step`, by step and split."""
         lines = {}

@@ -34,17 +34,15 @@ def main(argv: list[str]) -> None:
 
     from recjax.exporting.writer import export
     from recjax.serving.errors import StoreError
-    from recjax.serving.folder import Export
     from recjax.serving.stores.selection import find_store
-    from recjax.sharding.hosts import is_first_host
 
     if FLAGS.store is not None:
         find_store(FLAGS.store)  # A bad URL is refused before the work is done.
-    export(FLAGS.workdir, FLAGS.output, dtype=FLAGS.dtype, step=shared.step(FLAGS))
-    if not is_first_host():
+    written = export(FLAGS.workdir, FLAGS.output, dtype=FLAGS.dtype, step=shared.step(FLAGS))
+    if written is None:
         return
-    written = Export.open(FLAGS.output)
-    tables = f"{len(written.contents.tables)} tables with {written.first_rows[-1]:,} rows"
+    num_rows = sum(table.num_rows for table in written.tables)
+    tables = f"{len(written.tables)} tables with {num_rows:,} rows"
     print(f"Exported {tables}, as {FLAGS.dtype}, to {FLAGS.output}")
     if FLAGS.store is not None:
         try:

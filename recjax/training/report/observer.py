@@ -1,6 +1,5 @@
 """Keeps `report.html` up to date while a run goes."""
 
-import logging
 import time
 from collections.abc import Mapping
 
@@ -9,6 +8,7 @@ import numpy as np
 from recjax.config.loading import config_to_dict
 from recjax.config.run import RunConfig
 from recjax.data import PreparedData
+from recjax.storage import BackgroundFile
 from recjax.tasks.metrics import Metrics, auc
 from recjax.training.observers import Observer
 from recjax.training.report.curves import compute_curves
@@ -45,6 +45,7 @@ class Report(Observer):
             last_step=last_step,
             history=history,
         )
+        self._file = BackgroundFile(self._workdir.path / "report.html")
         self._has_started = True
         self._write()
 
@@ -68,17 +69,13 @@ class Report(Observer):
         if self._has_started:
             self._run.has_ended = True
             self._write()
+            self._file.close()
 
     def _write(self) -> None:
         self._run.plan = self._embed.plan  # It changes when a pool of slots grows.
         stats = [device.memory_stats() or {} for device in self._embed.mesh.local_devices]
         self._run.peak_bytes = max(each.get("peak_bytes_in_use", 0) for each in stats)
-        path = self._workdir.path / "report.html"
         # In ASCII, because a folder's name need not be valid Unicode.
-        page = render(self._run).encode("ascii", "xmlcharrefreplace").decode()
-        try:
-            (path).write_text(page)
-        except Exception as error:
-            # The page is not worth a run, and must not hide what ended one.
-            logging.getLogger(__name__).warning("Cannot write %s: %s", path, error)
+        self._file.replace(render(self._run).encode("ascii", "xmlcharrefreplace"))
+        self._file.flush(wait=False)
         self._written = time.monotonic()

@@ -36,6 +36,12 @@ def restore(checkpoint: Path, blueprint: Blueprint, **placement: Any) -> TrainSt
     return state
 
 
+def restore_into(state: TrainState, checkpoint: Path) -> None:
+    """Takes a state back to one of its own checkpoints. Call it on every host."""
+    dense = Dense(dense_of(state), state.embed, state.row_optimizer)
+    Checkpoint(checkpoint).restore(state.embed, state.row_optimizer, dense)
+
+
 def _explain(mismatch: Mismatch, saved: Checkpoint, blueprint: Blueprint) -> str:
     run = Description.of(saved)
     if mismatch.what == "optimizer of table":

@@ -16,8 +16,6 @@ from recjax.training.workdir import Workdir
 
 def check_start(folder: Workdir, config: RunConfig) -> None:
     """Raises what can be known without the data, which may take hours to prepare."""
-    if not isinstance(config, RunConfig):
-        raise InputError(f"train takes what recjax.load_config returns; got {config!r}.")
     if folder.steps():
         saved = restoring.describe(path := folder.checkpoint())
         if str(saved.step) != path.name:
