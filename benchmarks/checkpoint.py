@@ -10,7 +10,6 @@ The restore runs in a process of its own, whose peak resident memory Linux repor
 """
 
 import argparse
-import contextlib
 import multiprocessing
 import pathlib
 import statistics
@@ -28,8 +27,8 @@ from recjax.data import Loader, prepare
 from recjax.training.resume.description import Progress
 from recjax.training.resume.saver import Saver
 from recjax.training.resume.trained_run import load_run
-from recjax.training.run_pipeline import RunPipeline
 from recjax.training.state import Blueprint
+from recjax.training.step import CompiledSteps
 from recjax.training.workdir import Workdir
 
 
@@ -48,7 +47,7 @@ def measure_saves(config: RunConfig, folder: str, repeats: int) -> int:
     state, figures = blueprint.create_state(), []
     with (
         Loader(data.train, config.train.batch_size, seed=config.seed) as loader,
-        contextlib.closing(RunPipeline(state, config)) as pipeline,
+        CompiledSteps(state, config).pipeline() as pipeline,
         Saver(Workdir(folder).checkpoints, blueprint, None) as saver,
     ):
         batches = loader.batches(0, 2**31)

@@ -16,8 +16,8 @@ import jax
 
 import recjax
 from recjax.data import Loader, prepare
-from recjax.training.run_pipeline import RunPipeline
 from recjax.training.state import Blueprint
+from recjax.training.step import CompiledSteps
 
 SIDES = {
     "static": [],
@@ -34,7 +34,7 @@ class Side:
         self.loader, self.step = Loader(data.train, args.batch_size, seed=0), 0
         with recjax.Pipeline(state.embed, lambda batch: None) as no_step:
             self.time(no_step, args.warm_batches)
-        self.pipeline = RunPipeline(state, config)
+        self.pipeline = CompiledSteps(state, config).pipeline()
         self.time(self.pipeline, 2)
         self.before = self.pipeline.stats()
 

@@ -16,8 +16,8 @@ import polars as pl
 
 from recjax.config.loading import load_config
 from recjax.data import Loader, prepare
-from recjax.training.run_pipeline import RunPipeline
 from recjax.training.state import Blueprint
+from recjax.training.step import CompiledSteps
 
 
 def time_loader(data):
@@ -34,7 +34,9 @@ def time_loader(data):
 
 def time_training(data, batch_size, num_steps, repeats):
     config = load_config("dlrm_kaggle", [f"train.batch_size={batch_size}"])
-    pipeline = RunPipeline(Blueprint(config, data.features, data.num_dense).create_state(), config)
+    pipeline = CompiledSteps(
+        Blueprint(config, data.features, data.num_dense).create_state(), config
+    ).pipeline()
 
     def seconds_for(batches):
         started = time.perf_counter()

@@ -59,7 +59,7 @@ class RecjaxSide:
 
     def whole_step(self, index):
         """Trains on a batch and returns its loss."""
-        return self.steps.train(self.batches[index]).loss
+        return self.steps.train(self.batches[index])["loss"]
 
     def wait(self):
         """Returns when all steps have ended."""

@@ -19,9 +19,9 @@ from recjax.data import Loader, prepare
 from recjax.sharding.estimate import estimate
 from recjax.sharding.hardware import Hardware
 from recjax.sharding.mesh import create_mesh
-from recjax.training.run_pipeline import RunPipeline
 from recjax.training.sizing import offline_compile
 from recjax.training.state import Blueprint
+from recjax.training.step import CompiledSteps
 
 SIZES = [feature.vocabulary_size for feature in load_config("dlrm_kaggle").data.features()]
 TURNS = 9
@@ -38,7 +38,7 @@ def with_tables(sizes, *settings):
 def stepper(divisor, batch_size):
     """Returns a function that takes a turn of steps, input included, and gives seconds per step."""
     config = with_tables([-(-size // divisor) for size in SIZES], f"train.batch_size={batch_size}")
-    pipeline = RunPipeline(Blueprint.stated(config).create_state(), config)
+    pipeline = CompiledSteps(Blueprint.stated(config).create_state(), config).pipeline()
     loader = Loader(prepare(config.data, "synthetic", "", seed=0).train, batch_size)
     batches, count = loader.batches(0, loader.steps_per_epoch), 12_800 // batch_size
 

@@ -47,12 +47,13 @@ def requests_of(table, size):
 
 def dense_alone(export, size):
     """Returns a function that runs the dense model on inputs that are on the device already."""
-    program, named = dense.load(export)
+    named = dense.load_weights(export)
+    program = dense.load(export, export.contents.signature(None), list(named.values()))
     rng = np.random.default_rng(0)
     (_, *shapes), _ = jax.tree.unflatten(program.in_tree, program.in_avals)
     inputs = jax.tree.map(lambda x: rng.random((size, *x.shape[1:]), np.float32), shapes)
     arguments = jax.device_put((list(named.values()), *inputs))
-    compiled = jax.jit(lambda *all: jax.nn.sigmoid(program.call(*all))).lower(*arguments).compile()
+    compiled = jax.jit(lambda *all: program.call(*all)[0]).lower(*arguments).compile()
     return lambda _: np.asarray(compiled(*arguments))
 
 

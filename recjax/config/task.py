@@ -39,7 +39,9 @@ class TaskConfig:
             raise InputError(f"task must be a recjax.Task or a subclass of it; got {task!r}.")
         names = [name for name in classes.parameters(type(task).__init__) if name not in _FILLED]
         try:
-            settings = pydantic_core.to_jsonable_python({name: getattr(task, name) for name in names})
+            settings = pydantic_core.to_jsonable_python(
+                {name: getattr(task, name) for name in names}
+            )
         except (AttributeError, pydantic_core.PydanticSerializationError) as error:
             raise InputError(
                 f"The settings of {type(task).__name__} are saved with the run, so they must be "
@@ -54,8 +56,8 @@ class TaskConfig:
         for name, table in ("model", model), ("loss", loss):
             if name not in fields and table != type(table)():
                 raise InputError(
-                    f"[{name}] is set, but {kind.__name__} has no field {name!r} to take it. Remove "
-                    "the table; the task's own settings go in [task.settings]."
+                    f"[{name}] is set, but {kind.__name__} has no field {name!r} to take it. "
+                    "Remove the table; the task's own settings go in [task.settings]."
                 )
         filled = dict(zip(_FILLED, (model, loss, labels), strict=True))
         settings = classes.checked_settings("task.settings", kind, self.settings, filled)

@@ -147,7 +147,15 @@ def _write(
         fingerprint = transform.fingerprint if transform else None
         entries = tuple(entry for entry, _ in traced.functions)
         contents = Contents(
-            dtype, tuple(dense_columns), inputs, tables, lookups, program, fingerprint, files, entries
+            dtype,
+            tuple(dense_columns),
+            inputs,
+            tables,
+            lookups,
+            program,
+            fingerprint,
+            files,
+            entries,
         )
         folder.FORMAT.write(path / folder.MANIFEST, dataclasses.asdict(contents))
     return contents

@@ -1,7 +1,8 @@
-"""Writes probabilities to a CSV file that appears whole or not at all."""
+"""Writes a model's outputs to a CSV file that appears whole or not at all."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -22,8 +23,11 @@ def _real(path: Path) -> Path:
     return path if is_bucket(path) else Path(os.path.realpath(path))
 
 
-def write_probabilities(path: str | os.PathLike[str], chunks: Iterable[np.ndarray]) -> int:
-    """Writes the column `probability` and returns its length. An error leaves `path` as it was."""
+def write_outputs(path: str | os.PathLike[str], names: Sequence[str], chunks: Iterable[Any]) -> int:
+    """Writes what `Predictor.predict_chunks` yields, and returns the number of rows.
+
+    Each output gets a column, or a vector one for each number. An error leaves `path` as it was.
+    """
     output = Path(path)
     if os.path.exists(output) and not os.path.isfile(output):
         raise InputError(f"{path} is not a regular file. Name one, such as scores.csv.")
@@ -31,8 +35,16 @@ def write_probabilities(path: str | os.PathLike[str], chunks: Iterable[np.ndarra
         raise InputError(f"The scores are written as plain CSV; end {path} in .csv.")
     num_rows = 0
     with commit_file(output) as file:
-        file.write(b"probability\n")
         for chunk in chunks:
-            file.write(pl.DataFrame({"": chunk}).write_csv(include_header=False).encode())
-            num_rows += len(chunk)
+            frame = pl.DataFrame(dict(_columns(chunk if len(names) > 1 else {names[0]: chunk})))
+            file.write(frame.write_csv(include_header=not num_rows).encode())
+            num_rows += len(frame)
     return num_rows
+
+
+def _columns(outputs: Mapping[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
+    for name, values in outputs.items():
+        if values.ndim == 1:
+            yield name, values
+        else:
+            yield from ((f"{name}_{i}", x) for i, x in enumerate(values.reshape(len(values), -1).T))

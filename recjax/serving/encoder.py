@@ -25,7 +25,9 @@ class Encoder:
         self._contents = export.contents
         self._transforms: dict[tuple[str, bool], Transform] = {}
 
-    def samples(self, rows: Any, encoded: bool, signature: Function) -> Iterator[tuple[np.ndarray, Ids]]:
+    def samples(
+        self, rows: Any, encoded: bool, signature: Function
+    ) -> Iterator[tuple[np.ndarray, Ids]]:
         """Yields the dense values and ids of all real rows, in order."""
         num_rows = 0
         for batch in self._batches(rows, encoded, signature):

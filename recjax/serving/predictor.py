@@ -80,7 +80,9 @@ class Predictor:
         """
         version = self._current()
         chosen = version.export.contents.signature(signature)
-        return _joined(version.score(version.encoder.samples(rows, encoded, chosen), chosen), chosen)
+        return _joined(
+            version.score(version.encoder.samples(rows, encoded, chosen), chosen), chosen
+        )
 
     def predict_chunks(
         self, rows: Any, *, encoded: bool = False, signature: str | None = None

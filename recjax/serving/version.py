@@ -59,7 +59,9 @@ class Version:
             each.name: dense_model.load(export, each, self._weights) for each in contents.signatures
         }
         self._unread = {
-            signature.name: [each.name for each in set(contents.inputs) - set(contents.inputs_of(signature))]
+            signature.name: [
+                each.name for each in set(contents.inputs) - set(contents.inputs_of(signature))
+            ]
             for signature in contents.signatures
         }
         parts = [

@@ -105,7 +105,7 @@ def checked_settings(
     checked = dict(settings)
     annotations = get_type_hints(constructor, include_extras=True) if settings else {}
     for name in settings.keys() & own.keys():
-        # In a list, any annotation takes the config that lets a union like `DTypeLike` hold classes.
+        # Inside a list, any annotation accepts the config that lets a union hold classes.
         adapter: Any = pydantic.TypeAdapter(
             GenericAlias(list, annotations.get(name, Any)), config={"arbitrary_types_allowed": True}
         )

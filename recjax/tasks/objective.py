@@ -79,7 +79,11 @@ def mean_losses(
             weighted = jnp.where(weight == 0, 0, values) * weight
             means[name] = weighted.sum() / jnp.where(total == 0, 1, total)
     logged = {name: means.pop(name) for name in task.logged()}
-    return (means if len(means) > 1 else {}) | logged | {"loss": functools.reduce(jnp.add, means.values())}
+    return (
+        (means if len(means) > 1 else {})
+        | logged
+        | {"loss": functools.reduce(jnp.add, means.values())}
+    )
 
 
 def _of_real_rows(values: Array, mask: Array) -> jax.Array:

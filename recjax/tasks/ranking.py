@@ -123,7 +123,9 @@ class Ranking(Task):
 
     def _corrected(self, model: nnx.Module, inputs: Inputs) -> list[jax.Array]:
         pairs = zip(self.labels, self.logits(model, inputs), strict=True)
-        return [logits + each.logit_offset if each.logit_offset else logits for each, logits in pairs]
+        return [
+            logits + each.logit_offset if each.logit_offset else logits for each, logits in pairs
+        ]
 
     def _scores(self, model: nnx.Module, inputs: Inputs) -> Mapping[str, jax.Array]:
         scores = {

@@ -90,7 +90,9 @@ def abstract_batch(
 
 
 def _ids(feature: Feature) -> Any:
-    ids = np.zeros((_ROWS, feature.bag_size), np.int64 if feature.vocabulary_size is None else np.int32)
+    ids = np.zeros(
+        (_ROWS, feature.bag_size), np.int64 if feature.vocabulary_size is None else np.int32
+    )
     if feature.bag_size == 1 and not feature.weighted:
         return ids[:, 0]
     weights = np.ones(ids.shape, np.float32) if feature.weighted else None
@@ -134,7 +136,11 @@ def rehearse(
             own = Inputs(
                 inputs.dense if signature.dense else inputs.dense[:, :0],
                 {each: inputs.vectors[each] for each in signature.features or ()},
-                {each: x for each, x in inputs.present.items() if each in (signature.features or ())},
+                {
+                    each: x
+                    for each, x in inputs.present.items()
+                    if each in (signature.features or ())
+                },
             )
             _check_rows(f"The signature {name!r}", signature.outputs(model, own))
 

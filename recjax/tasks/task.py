@@ -143,7 +143,11 @@ class Task:
         """
         rows: dict[str, Array] = {"labels": batch.labels}
         for signature in self.signatures().values():
-            own = inputs if signature.dense else dataclasses.replace(inputs, dense=inputs.dense[:, :0])
+            own = (
+                inputs
+                if signature.dense
+                else dataclasses.replace(inputs, dense=inputs.dense[:, :0])
+            )
             rows |= signature.outputs(model, own)
         return rows
 

@@ -64,7 +64,14 @@ def measure(task: Task, rows: Rows | None) -> Metrics:
     return Metrics.of(figures, 0 if rows is None else len(next(iter(rows.values()))))
 
 
-def evaluate(workdir: str | os.PathLike[str], data: Any, *, step: Step = None, model: Any = None, task: Any = None) -> Metrics:
+def evaluate(
+    workdir: str | os.PathLike[str],
+    data: Any,
+    *,
+    step: Step = None,
+    model: Any = None,
+    task: Any = None,
+) -> Metrics:
     """Returns the metrics of a trained model on every row of `data`.
 
     Args:

@@ -124,7 +124,9 @@ def train(
     return result
 
 
-def _prepared(config: RunConfig, data: Any, folder: Workdir, watch: StallWatch, show_progress: bool) -> PreparedData:
+def _prepared(
+    config: RunConfig, data: Any, folder: Workdir, watch: StallWatch, show_progress: bool
+) -> PreparedData:
     if not isinstance(data, PreparedData):
         check_model(config)
         data = prepare(
@@ -171,8 +173,11 @@ class _Run:
         self._saved_step = max(self.folder.steps(), default=None)
         self._saved_time = time.monotonic()
         metric, self._best = self.config.checkpoint.best_metric, self.progress.best
-        if self._best is None or self._best.metric != metric:
-            self._best = Best(metric) if metric else None
+        if metric is None:
+            self._best = None
+        elif self._best is None or self._best.metric != metric:
+            higher = self.steps.task.metrics()[metric].higher_is_better
+            self._best = Best(metric, higher_is_better=higher)
 
     def to_end(self, last_step: int, eval_steps: Collection[int]) -> dict[str, Any]:
         every, evaluates = self.config.eval.every, self.progress.owes_evaluation
@@ -290,9 +295,7 @@ class _Run:
             return vars(measure(task, None))
         held_out = held_out.head(settings.max_rows or held_out.num_rows)
         metrics = measure(task, rows := self._collect(held_out, settings.max_batches))
-        if best := self._best:
-            higher = task.metrics()[best.metric].higher_is_better
-            self._best = best.after(self._step, metrics[best.metric], higher_is_better=higher)
+        self._best = self._best and self._best.after(self._step, vars(metrics))
         for observer in self.observers:
             observer.on_rows(self._step, rows)
             observer.on_eval(self._step, metrics)

@@ -28,7 +28,9 @@ from recjax.training.sizing.dense_memory import dense_bytes
 class TrainState(nnx.Module):
     """The tables, the dense model and the optimizer of each."""
 
-    def __init__(self, embed: EmbeddingCollection, model: nnx.Module, optimizer: nnx.Optimizer) -> None:
+    def __init__(
+        self, embed: EmbeddingCollection, model: nnx.Module, optimizer: nnx.Optimizer
+    ) -> None:
         self.embed = embed
         self.model = model
         self.row_optimizer = RowOptimizer(embed)

@@ -1,6 +1,5 @@
 """The compiled steps of a run, which train and evaluate its state."""
 
-import dataclasses
 import functools
 from typing import Any
 

@@ -94,7 +94,7 @@ class Workdir:
         return transform
 
     def key_rules(self) -> int | None:
-        """Returns the version of the rules for keys that the run's checkpoints were trained with."""
+        """Returns the version of the rules for keys that the checkpoints were trained with."""
         if not self.steps() or not self.transform.exists():
             return None
         return Transform.load(self.transform, verify=False).schema.key_rules

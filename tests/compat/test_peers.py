@@ -1,6 +1,5 @@
 """Five steps of the real programs, taken again from their initial weights."""
 
-import contextlib
 
 import jax
 import numpy as np
@@ -12,8 +11,8 @@ from recjax.cli.main import run
 from recjax.compat.inferred_config import infer_settings
 from recjax.compat.state_dicts import StateDict, to_state_dict
 from recjax.config.loading import config_from_dict
-from recjax.training.run_pipeline import RunPipeline
 from recjax.training.state import Blueprint
+from recjax.training.step import CompiledSteps
 from tests.compat.peers import assert_equal_weights
 
 pytestmark = pytest.mark.peers
@@ -62,13 +61,14 @@ def test_outputs_losses_and_final_weights_match(data_dir, file, num_devices):
     state = Blueprint.stated(config).create_state(jax.devices()[:num_devices])
     recjax.load_state_dict(state.embed, state.model, recording.under("init"))
     assert len(recording.steps) == 5
-    with contextlib.closing(RunPipeline(state, config)) as pipeline:
+    steps = CompiledSteps(state, config)
+    with steps.pipeline() as pipeline:
         batches = iter(recording.batches)
         for step, batch in zip(recording.steps, recording.batches, strict=True):
-            logits = np.asarray(pipeline.predict(batch)[0], float)
+            logits = np.asarray(steps.eval(pipeline.put(batch))[0]["logits"], float)
             ours = logits if "logits" in step else 1 / (1 + np.exp(-logits))
             np.testing.assert_allclose(ours, step.get("logits", step.get("probs")), 0, 1e-5)
-            np.testing.assert_allclose(pipeline.progress(batches).loss, step["loss"], 0, 1e-5)
+            np.testing.assert_allclose(pipeline.progress(batches)["loss"], step["loss"], 0, 1e-5)
     final = to_state_dict(state.embed, state.model, recording.initial.peer)
     assert_equal_weights(final, recording.under("final"), atol=1e-5)
 

@@ -113,7 +113,9 @@ def test_a_hash_table_serves_text_keys_and_may_be_empty(tmp_path):
 
 
 def test_the_program_names_no_source_and_only_lasting_operations(exported):
-    text = dense.load(Export.open(exported)).function.mlir_module()
+    export = Export.open(exported)
+    weights = list(dense.load_weights(export).values())
+    text = dense.load(export, export.contents.signature(None), weights).mlir_module()
     assert "stablehlo.tanh" in text
     assert ".py" not in text
     assert "sdy." not in text

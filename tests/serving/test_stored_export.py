@@ -12,7 +12,7 @@ import recjax
 from recjax.serving import dense
 from recjax.serving.folder import Export
 from recjax.serving.stores.interface import model_name
-from recjax.tasks.model_config import ModelConfig, build_model
+from recjax.tasks.model_config import ModelConfig
 from tests.serving.samples import assert_close
 
 STORED = pathlib.Path(__file__).parent / "export_v1"
@@ -32,14 +32,15 @@ def test_its_rows_keep_their_name_in_stores():
 
 def test_its_settings_and_weights_rebuild_the_model_without_stablehlo():
     export = Export.open(STORED / "model")
-    function, weights = dense.load(export)
+    weights = dense.load_weights(export)
+    function = dense.load(export, export.contents.signature(None), list(weights.values()))
     dims = {name: dim for name, (dim,) in export.contents.activation_shapes.items()}
     config = pydantic.TypeAdapter(ModelConfig).validate_python(export.contents.program.settings)
-    model = build_model(config, 1, dims, [], nnx.Rngs(0))
+    model = config.build(1, dims, nnx.Rngs(0))
     for path, parameter in nnx.to_flat_state(nnx.state(model)):
         parameter.set_value(weights[".".join(map(str, path))])
         nnx.update(model, nnx.from_flat_state([(path, parameter)]))
     rng = np.random.default_rng(0)
     values, *vectors = (rng.normal(size=(5, n)).astype(np.float32) for n in (1, *dims.values()))
     logits = nnx.jit(type(model).__call__)(model, values, dict(zip(dims, vectors, strict=True)))
-    assert_close(jax.device_get(logits), function.call(list(weights.values()), values, vectors))
+    assert_close(jax.device_get(logits), *function.call([*weights.values()], values, vectors, []))

@@ -9,8 +9,8 @@ import pytest
 import recjax
 from recjax.data import Loader, preprocess
 from recjax.training.resume.trained_run import load_run
-from recjax.training.run_pipeline import RunPipeline
 from recjax.training.state import Blueprint
+from recjax.training.step import CompiledSteps
 from tests import processes
 
 CONFIG = """
@@ -58,13 +58,14 @@ class Sample:
         config = self.config([*settings, *SHORT])
         data = self.data[config.embeddings.kind]
         blueprint = Blueprint(config, data.features, data.num_dense)
-        pipeline = RunPipeline(blueprint.create_state(jax.devices()[:num_devices]), config)
+        state = blueprint.create_state(jax.devices()[:num_devices])
+        pipeline = CompiledSteps(state, config).pipeline()
         with Loader(data.train, 256, seed=config.seed) as loader:
             batches = loader.batches(0, 20)
             for _ in range(20):
                 pipeline.progress(batches)
             pipeline.close()
-        return pipeline.state, pipeline.stats()
+        return state, pipeline.stats()
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +132,7 @@ def test_admission_and_offload_reach_the_static_auc(sample, tmp_path):
 
 def tables(tmp_path, *settings):
     (tmp_path / "run.toml").write_text(CONFIG)
-    deep, _ = Blueprint.stated(recjax.load_config(tmp_path / "run.toml", settings)).specs()
+    deep = Blueprint.stated(recjax.load_config(tmp_path / "run.toml", settings)).specs
     return {feature.name: feature.table for feature in deep}
 
 
@@ -160,4 +161,4 @@ def test_static_and_hash_tables_mix(tmp_path):
 )
 def test_setting_that_would_do_nothing_is_refused(setting, message):
     with pytest.raises(recjax.InputError, match=message):
-        Blueprint.stated(recjax.load_config("demo", [f"embeddings.{setting}"])).specs()
+        Blueprint.stated(recjax.load_config("demo", [f"embeddings.{setting}"])).check()

@@ -3,13 +3,12 @@ import types
 import jax.numpy as jnp
 
 from recjax.training import meter
-from recjax.training.step import StepResult
 
 
 def test_steps_that_finish_before_they_are_read_keep_their_own_time(monkeypatch):
     clock = types.SimpleNamespace(now=1.0, perf_counter=lambda: clock.now)
     monkeypatch.setattr(meter, "time", clock)
-    result = StepResult(*(jnp.ones(()).block_until_ready(),) * 2)
+    result = {"loss": jnp.ones(()).block_until_ready()}
     timed, speeds = meter.Meter(meter.Totals()), {}
     for step in range(1, 8):
         clock.now += 2

@@ -11,9 +11,9 @@ from recjax.data import Loader, prepare
 from recjax.pipeline.transfer import host_rows
 from recjax.sharding.hardware import Hardware
 from recjax.sharding.mesh import create_mesh
-from recjax.training.run_pipeline import RunPipeline
 from recjax.training.sizing import offline_compile
 from recjax.training.state import Blueprint
+from recjax.training.step import CompiledSteps
 
 # No device count divides the batch, and every fourth batch is short.
 SETTINGS = [
@@ -31,11 +31,11 @@ def train(num_devices, *settings):
     """Returns 20 losses, a table and a dense layer, as one vector."""
     config = recjax.load_config("demo", [*SETTINGS, *settings])
     state = Blueprint.stated(config).create_state(jax.devices()[:num_devices])
-    pipeline = RunPipeline(state, config)
+    pipeline = CompiledSteps(state, config).pipeline()
     rows = host_rows(49, state.embed.mesh, config.train.microbatches)
     with Loader(prepare(config.data, "synthetic", "", seed=0).train, 49, seed=0) as loader:
         batches = loader.batches(0, 20, *rows)
-        losses = [float(pipeline.progress(batches).loss) for _ in range(20)]
+        losses = [float(pipeline.progress(batches)["loss"]) for _ in range(20)]
     pipeline.close()
     weights = state.embed.read_rows("C1"), state.model.top.layers[0].kernel[...]
     return np.concatenate([losses, *map(np.ravel, weights)])
@@ -87,11 +87,11 @@ def test_steps_in_groups_equal_single_steps_wherever_the_groups_end():
     results = []
     for sizes in ([16, 4], [1, 7, 12]):
         state = Blueprint.stated(config).create_state(jax.devices()[:1])
-        pipeline = RunPipeline(state, config)
+        pipeline = CompiledSteps(state, config).pipeline()
         with Loader(prepare(config.data, "synthetic", "", seed=0).train, 49, seed=0) as loader:
             batches = loader.batches(0, 20)
             groups = iter([[next(batches) for _ in range(size)] for size in sizes])
-        losses = [np.asarray(pipeline.progress(groups).loss)[:size] for size in sizes]
+        losses = [np.asarray(pipeline.progress(groups)["loss"])[:size] for size in sizes]
         pipeline.close()
         results.append(np.concatenate([*losses, state.embed.read_rows("C1").ravel()]))
     np.testing.assert_array_equal(*results)

@@ -35,7 +35,7 @@ def check_start(folder: Workdir, config: RunConfig) -> None:
 
 
 def check_model(config: RunConfig) -> None:
-    """Raises the mistakes in the task, tables and layers, none of which depends on a table's size."""
+    """Raises the mistakes in the task, tables and layers, which no table's size affects."""
     columns = config.data.schema(raw_keys=config.embeddings.raw_keys).sparse
     features = tuple(column.feature(None if column.encoding == "raw" else 1) for column in columns)
     Blueprint(config, features, config.data.num_dense).check()

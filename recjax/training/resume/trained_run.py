@@ -26,7 +26,9 @@ class TrainedRun:
     transform: Transform | None
 
 
-def load_run(workdir: str | os.PathLike[str], *, step: Step = None, model: Any = None, task: Any = None) -> TrainedRun:
+def load_run(
+    workdir: str | os.PathLike[str], *, step: Step = None, model: Any = None, task: Any = None
+) -> TrainedRun:
     """Opens a checkpoint of a work folder on all devices. Call it on every host.
 
     Args:

@@ -14,7 +14,7 @@ from recjax.data import Loader, prepare
 from recjax.embeddings.kernels import pallas_tpu, selection, xla
 from recjax.sharding.hardware import Hardware
 from recjax.sharding.mesh import ALL_AXES
-from recjax.training.run_pipeline import RunPipeline
+from recjax.training.step import CompiledSteps
 from recjax.training.sizing.offline_compile import trace_step
 from recjax.training.state import Blueprint
 from tests.embeddings.kernels import gpu_interpreter
@@ -29,10 +29,10 @@ def train(kernel, exchange, packed=False):
     state = Blueprint.stated(config).create_state(kernel=kernel, packed=packed)
     assert state.embed.mesh.size == 4
     before = {name: state.embed.read_rows(name) for name in config.sharding.placements}
-    pipeline = RunPipeline(state, config, lookahead=0)
+    pipeline = CompiledSteps(state, config).pipeline(lookahead=0)
     data = prepare(config.data, "synthetic", "", seed=0)
     with Loader(data.train, config.train.batch_size) as loader:
-        loss = float(pipeline.progress(loader.batches(0, 1)).loss)
+        loss = float(pipeline.progress(loader.batches(0, 1))["loss"])
     return [loss, *(state.embed.read_rows(name) - rows for name, rows in before.items())]
 
 
