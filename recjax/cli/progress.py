@@ -2,10 +2,10 @@
 
 import collections
 import datetime
+import itertools
 import time
 from collections.abc import Iterator, Mapping
 
-import jax
 from flax import nnx
 from rich import box, progress
 from rich.console import Console
@@ -58,14 +58,19 @@ def summary(state: TrainState) -> Table:
     table.columns[2].justify = table.columns[3].justify = "right"
     for cells in _table_rows(state.embed):
         table.add_row(*cells)
-    layers = collections.defaultdict(list)
-    for path, module in nnx.iter_modules(state.model):
-        if isinstance(module, nnx.Linear):
-            layers[str(path[0])].append(module)
-    for name, linears in layers.items():
-        widths = [linears[0].in_features, *(linear.out_features for linear in linears)]
-        count = sum(leaf.size for leaf in jax.tree.leaves(linears))
-        table.add_row(name, "-".join(map(str, widths)), f"{count:,}", format_bytes(4 * count))
+    parts = collections.defaultdict(list)
+    for path, param in nnx.to_flat_state(nnx.state(state.model, nnx.Param)):
+        parts[str(path[0])].append(param.get_value())
+    for name, arrays in parts.items():
+        shapes = [array.shape for array in arrays if array.ndim == 2]
+        widths = [*shapes[0], *(shape[1] for shape in shapes[1:])] if shapes else []
+        is_chain = all(a[1] == b[0] for a, b in itertools.pairwise(shapes))
+        table.add_row(
+            name,
+            "-".join(map(str, widths)) if is_chain else "",
+            f"{sum(array.size for array in arrays):,}",
+            format_bytes(sum(array.nbytes for array in arrays)),
+        )
     return table
 
 

@@ -1,6 +1,5 @@
 """Five steps of the real programs, taken again from their initial weights."""
 
-
 import jax
 import numpy as np
 import polars as pl

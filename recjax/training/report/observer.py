@@ -44,6 +44,7 @@ class Report(Observer):
             step=step,
             last_step=last_step,
             history=history,
+            metrics=tuple(self._config.create_task().metrics()),
         )
         self._file = BackgroundFile(self._workdir.path / "report.html")
         self._has_started = True

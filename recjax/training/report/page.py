@@ -20,8 +20,8 @@ from recjax.training.report.memory import memory_bars
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _DIAGONAL = np.array([[0.0, 0.0], [1.0, 1.0]])
-_EVAL_FORMATS = {"auc": ".4f", "logloss": ".4f", "accuracy": ".2%", "calibration": ".3f"}
-_EVAL_TITLES = ("AUC", "Logloss", "Accuracy", "Calibration")
+_TITLES = {"auc": "AUC", "logloss": "Logloss", "accuracy": "Accuracy", "calibration": "Calibration"}
+_FORMATS = {"accuracy": ".2%", "calibration": ".3f"}
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -29,6 +29,7 @@ class RunSummary:
     """All that the page shows.
 
     Attributes:
+        metrics: The names of the task's.
         curves: Of the latest evaluation since the run was started or resumed.
         best_possible_auc: That of the true probabilities behind planted clicks.
         peak_bytes: The most that one of this host's devices has held, if they can tell.
@@ -45,6 +46,7 @@ class RunSummary:
     step: int
     last_step: int
     history: History
+    metrics: Sequence[str] = tuple(_TITLES)
     has_ended: bool = False
     curves: Curves | None = None
     best_possible_auc: float | None = None
@@ -99,12 +101,12 @@ def _header(run: RunSummary) -> str:
 
 def _tiles(run: RunSummary) -> str:
     history = run.history
-    evaluated = max(history.steps("eval", "logloss"), default=None)
+    evaluated = max(_evaluated_steps(run), default=None)
     logged = max(history.steps("train", "loss"), default=None)
     speeds = history.series("train", "samples_per_second")[:, 1]
     when = "not evaluated" if evaluated is None else f"held out, step {evaluated:,}"
-    figures = zip(_EVAL_TITLES, _evaluation(history, evaluated), strict=True)
-    tiles = [(title, value, when) for title, value in figures]
+    figures = zip(_titles(run), _evaluation(run, evaluated), strict=True)
+    tiles = [(html.escape(title), value, when) for title, value in figures]
     loss = _show(history.at("train", "loss", logged), ".4f")
     tiles.append(("Training loss", loss, "latest logged mean"))
     tiles.append(("Samples/s", _show(np.median(speeds) if speeds.size else None, ",.0f"), "median"))
@@ -119,18 +121,30 @@ def _over_time(run: RunSummary) -> str:
         return Line(name, split, thin(run.history.series(split, figure)), dots=split == "eval")
 
     x, unlogged = Axis.steps(run.step), "No step has been logged."
-    losses = [line("training loss", "train", "loss"), line("held-out logloss", "eval", "logloss")]
-    aucs = [line("held-out AUC", "eval", "auc")]
-    if best := run.best_possible_auc:
-        aucs.append(Line("best possible", "guide", np.array([[x.low, best], [x.high, best]])))
+    losses = [line("training loss", "train", "loss")]
+    if "logloss" in run.metrics:
+        losses.append(line("held-out logloss", "eval", "logloss"))
+    metrics = ""
+    for name, title in zip(run.metrics, _titles(run), strict=True):
+        if name == "logloss" or name.rpartition("/")[2] in _FORMATS:
+            continue
+        lines, note = [line(f"held-out {title}", "eval", name)], "On the held-out rows."
+        if name == "auc":
+            note = "The chance that a click outscores a non-click."
+            if best := run.best_possible_auc:
+                lines.append(
+                    Line("best possible", "guide", np.array([[x.low, best], [x.high, best]]))
+                )
+        metrics += chart(
+            title, note, x, Axis.around(title, lines), lines, if_empty=_why_no_auc(run)
+        )
     speed = line("samples/s", "train", "samples_per_second")
     speed_axis = Axis.linear("samples per second", 0, speed.points[:, 1].max(initial=1))
     means = "The training loss is the mean since the point before."
-    chance = "The chance that a click outscores a non-click."
     clock = "With input; without compilation, evaluation and saves."
     return (
         chart("Loss", means, x, Axis.around("loss", losses), losses, if_empty=unlogged)
-        + chart("AUC", chance, x, Axis.around("AUC", aucs), aucs, if_empty=_why_no_auc(run))
+        + metrics
         + chart("Throughput", clock, x, speed_axis, [speed], if_empty="No step has been timed.")
     )
 
@@ -138,6 +152,8 @@ def _over_time(run: RunSummary) -> str:
 def _of_scores(run: RunSummary) -> str:
     reason = _why_no_auc(run)
     if not (curves := run.curves):
+        if "auc" not in run.metrics:
+            return ""
         return "".join(
             empty_chart(title, reason) for title in ("ROC curve", "Calibration", "Scores")
         )
@@ -185,13 +201,10 @@ def _memory(run: RunSummary) -> str:
 
 
 def _details(run: RunSummary) -> str:
-    evaluations = [
-        (f"{step:,}", *_evaluation(run.history, step))
-        for step in run.history.steps("eval", "logloss")
-    ]
+    evaluations = [(f"{step:,}", *_evaluation(run, step)) for step in _evaluated_steps(run)]
     features = [(f.name, f.table.name, f.table.kind, f.bag_size, f.combiner) for f in run.features]
     tables: dict[str, tuple[tuple[str, ...], list[Any]]] = {
-        "Evaluations": (("Step", *_EVAL_TITLES), evaluations),
+        "Evaluations": (("Step", *_titles(run)), evaluations),
         "Features": (("Feature", "Table", "Kind", "Ids per sample", "Combiner"), features),
         "Settings": (("Key", "Value"), list(_flatten(run.settings))),
     }
@@ -202,8 +215,19 @@ def _details(run: RunSummary) -> str:
     )
 
 
-def _evaluation(history: History, step: int | None) -> list[str]:
-    return [_show(history.at("eval", name, step), spec) for name, spec in _EVAL_FORMATS.items()]
+def _titles(run: RunSummary) -> list[str]:
+    return [_TITLES.get(name, name) for name in run.metrics]
+
+
+def _evaluated_steps(run: RunSummary) -> list[int]:
+    return sorted({step for name in run.metrics for step in run.history.steps("eval", name)})
+
+
+def _evaluation(run: RunSummary, step: int | None) -> list[str]:
+    return [
+        _show(run.history.at("eval", name, step), _FORMATS.get(name.rpartition("/")[2], ".4f"))
+        for name in run.metrics
+    ]
 
 
 def _show(value: float | None, spec: str) -> str:

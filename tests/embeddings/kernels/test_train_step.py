@@ -14,9 +14,9 @@ from recjax.data import Loader, prepare
 from recjax.embeddings.kernels import pallas_tpu, selection, xla
 from recjax.sharding.hardware import Hardware
 from recjax.sharding.mesh import ALL_AXES
-from recjax.training.step import CompiledSteps
 from recjax.training.sizing.offline_compile import trace_step
 from recjax.training.state import Blueprint
+from recjax.training.step import CompiledSteps
 from tests.embeddings.kernels import gpu_interpreter
 
 CONFIG = pathlib.Path(__file__).with_name("tiny.toml")

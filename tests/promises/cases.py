@@ -1,0 +1,83 @@
+"""The tasks and models that are held to the promises. A new one adds a line to `CASES`."""
+
+import dataclasses
+import pathlib
+
+import numpy as np
+import polars as pl
+
+from recjax.config.loading import config_from_dict
+
+EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
+HASH = ("embeddings.kind=hash", "embeddings.admit_after=2")
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """Overrides of `BASE`. A case that is not `thorough` is not resumed on its own mesh too."""
+
+    settings: tuple[str, ...]
+    thorough: bool = True
+
+    def config(self, *overrides):
+        return config_from_dict(BASE, [*self.settings, *overrides])
+
+
+def case(*settings, thorough=True):
+    return Case(settings, thorough)
+
+
+CASES = {
+    "dlrm": case("model={bottom=[8, 4], top=[8, 1], dropout=0.2}", *HASH),
+    "own_model": case(
+        "model={kind='own_model:Gated', settings={width=8, dropout=0.2}}", "train.microbatches=2"
+    ),
+    "own_task": case("task={kind='own_task:Pairwise', settings={negatives=3}}"),
+    "sequence": case(
+        "model.kind=tests.promises.models:LastSeen",
+        "embeddings.features.history.combiner=none",
+        *HASH,
+    ),
+}
+
+BASE = {
+    "data": {
+        "dense": [{"columns": ["x", "y"]}],
+        "categorical": [
+            {"columns": ["user"]},
+            {"columns": ["item"], "table": "item"},
+            {"columns": ["history"], "table": "item", "bag_size": 3, "separator": "|"},
+        ],
+        "eval_data": "eval.csv",
+    },
+    "embeddings": {"dim": 4, "init_scale": 0.3, "kernel": "xla"},
+    # Adam would blow rounding up to a whole step wherever a gradient is zero.
+    "optimizer": {"kind": "adagrad", "learning_rate": 0.1, "initial_accumulator": 0.1},
+    # No mesh divides the batch, and each epoch ends in a short one.
+    "train": {"batch_size": 25, "steps": 20, "log_every": 5},
+    "eval": {"batch_size": 31},
+    "checkpoint": {"every": 10},
+}
+
+
+def write_rows(folder):
+    """Writes `train.csv` and `eval.csv`, which has users and items that training lacks."""
+    rng = np.random.default_rng(0)
+    for name, count, limit in ("train", 160, 40), ("eval", 70, 50):
+        users, items = rng.integers(limit, size=(2, count))
+        x, y = rng.normal(size=(2, count)).round(3)
+        clicks = x + (users + items) % 2 + rng.normal(size=count) > 0.5
+        columns = {
+            "label": clicks.astype(int),
+            "like": (clicks & (y > 0)).astype(int),
+            "stars": (3 + y + clicks).round(1),
+            "x": x,
+            "y": y,
+            "user": [f"u{user}" for user in users],
+            "item": [f"i{item}" for item in items],
+            "history": [
+                "|".join(f"i{item}" for item in rng.integers(limit, size=rng.integers(4)))
+                for _ in range(count)
+            ],
+        }
+        pl.DataFrame(columns).write_csv(folder / f"{name}.csv")
