@@ -9,6 +9,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
+from recjax.embeddings.rules import is_frozen
 from recjax.embeddings.stacked import StackedTables
 from recjax.errors import InputError
 from recjax.sharding.exchange import Exchange, PartialSums
@@ -70,10 +71,11 @@ class RowGradients:
         return dataclasses.replace(self, partial_sums=merged, seal=self.seal[0])
 
     def global_norm(self) -> jax.Array:
-        """Returns the norm that the dense gradients of all tables would have together."""
+        """Returns the norm that the dense gradients of the trained tables would have together."""
         check_row_gradients(self)
         parts = zip(self.stacks, self.exchanges, self.partial_sums, strict=True)
-        return jnp.sqrt(sum(stack.squared_norm(exchange, sums) for stack, exchange, sums in parts))
+        squares = (s.squared_norm(e, sums) for s, e, sums in parts if not is_frozen(s.rule))
+        return jnp.sqrt(sum(squares, jnp.float32(0)))
 
     def of_table(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """Returns a table's touched ids, ascending, and their `float32[n, dim]` gradients.

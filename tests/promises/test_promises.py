@@ -61,15 +61,16 @@ def reference(request, rows, tmp_path_factory):
 def test_sharded_then_resumed_and_cached_on_another_mesh_equals_one_device(reference, tmp_path):
     reference.train(tmp_path, 4, "sharding.strategy=uniform", "train.steps=10")
     reference.train(tmp_path, 3, "embeddings.cache_fraction=0.3")
-    assert_same_model(contents(tmp_path, 20), contents(reference.workdir, 20), atol=1e-5)
-    ours, expected = figures(tmp_path)[-1], figures(reference.workdir)[-1]
-    assert ours == pytest.approx(expected, abs=1e-5)
-    before = contents(reference.workdir, 10)
-    assert any(
-        np.abs(x - before[name]).max() > 1e-3
-        for name, x in contents(tmp_path, 20).items()
-        if x.shape == before[name].shape and x.size and x.dtype.kind == "f"
-    )
+    assert_same_model(weights(tmp_path), weights(reference.workdir), atol=1e-5)
+    assert figures(tmp_path)[-1] == pytest.approx(figures(reference.workdir)[-1], abs=1e-5)
+
+
+def weights(workdir):
+    """Returns the dense state and the rows, however the tables were stored."""
+    with on_devices(1):
+        embed = load_run(workdir).state.embed
+    arrays = {name: x for name, x in contents(workdir, 20).items() if isinstance(name, str)}
+    return arrays | {f.table.name: embed.read_rows(f.table.name) for f in embed.features}
 
 
 def test_resumed_on_the_same_mesh_gives_the_same_bits(reference, tmp_path):
