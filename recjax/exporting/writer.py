@@ -49,12 +49,13 @@ def export(
     path = _check_request(output, dtype)
     run = load_run(workdir, step=step, model=model, task=task)
     blueprint, config, embed = run.blueprint, run.blueprint.config, run.state.embed
+    schema = run.transform.schema if run.transform else config.data.schema()
     return _write(
         path,
         embed,
         run.state.model,
         signatures_of(blueprint.task, blueprint.data, embed.features),
-        [column.name for column in config.data.schema().dense],
+        [column.name for column in schema.dense],
         [feature.name for feature in blueprint.features if feature.weighted],
         run.transform,
         dtype,

@@ -130,13 +130,13 @@ def test_no_pickle_is_loaded(exported, tmp_path):
 
 def test_a_program_that_this_jax_cannot_read_names_the_one_that_wrote_it(exported, tmp_path):
     copy = shutil.copytree(exported, tmp_path / "copy")
-    replace_file(copy, "dense/model.stablehlo", lambda path: path.write_bytes(b"ML\xefR\x7f"))
+    replace_file(copy, "dense/0.stablehlo", lambda path: path.write_bytes(b"ML\xefR\x7f"))
     with pytest.raises(InputError, match=f"which JAX {jax.__version__} wrote"):
         Predictor(copy)
 
 
 @pytest.mark.parametrize(
-    "name", ["export.json", "dense/model.stablehlo", "tables/1/vectors.npy", "index/hashes.bin"]
+    "name", ["export.json", "dense/0.stablehlo", "tables/1/vectors.npy", "index/hashes.bin"]
 )
 def test_a_damaged_or_missing_file_is_named(exported, tmp_path, name):
     path = shutil.copytree(exported, tmp_path / "copy") / name
@@ -148,8 +148,8 @@ def test_a_damaged_or_missing_file_is_named(exported, tmp_path, name):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    (tmp_path / "export.json").write_text('{"version": 2}')
-    with pytest.raises(InputError, match="format version 2"):
+    (tmp_path / "export.json").write_text('{"version": 99}')
+    with pytest.raises(InputError, match="format version 99"):
         Predictor(tmp_path)
 
 

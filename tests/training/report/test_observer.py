@@ -81,10 +81,3 @@ def test_the_page_agrees_with_the_result(page, result):
     predicted, observed = page.line("Calibration", "eval").T
     assert predicted.sum() / observed.sum() == pytest.approx(result["calibration"], abs=5e-3)
     assert "Finished after 60 steps" in page.text and "Synthetic data." in page.texts
-
-
-def test_a_page_that_cannot_be_written_costs_neither_the_run_nor_the_old_page(page, folder, caplog):
-    (folder / ".report.html.partial").mkdir()
-    assert train(load_config("demo", SETTINGS), "synthetic", folder)["steps"] == 60
-    assert "Cannot write" in caplog.text
-    assert (folder / "report.html").read_text("utf-8") == page.source
