@@ -38,7 +38,7 @@ def restore(checkpoint: Path, blueprint: Blueprint, **placement: Any) -> TrainSt
 
 def restore_into(state: TrainState, checkpoint: Path) -> None:
     """Takes a state back to one of its own checkpoints. Call it on every host."""
-    dense = Dense(dense_of(state), state.embed, state.row_optimizer)
+    dense = DenseState(dense_of(state), state.embed, state.row_optimizer)
     Checkpoint(checkpoint).restore(state.embed, state.row_optimizer, dense)
 
 
