@@ -28,6 +28,10 @@ _NUM_TRIES = 5
 class PrunedError(InputError):
     """A checkpoint was removed while it was being read."""
 
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} was pruned while it was being read. Choose a later step.")
+        self.path = path
+
 
 class Mismatch(NamedTuple):
     """One way in which a model differs from the saved one.
@@ -69,10 +73,7 @@ class Checkpoint:
             if str(self.path) not in str(error) or "format version" in str(error):
                 raise
             if not folder.is_committed(self.path):
-                raise PrunedError(
-                    f"{self.path} was pruned while it was being read, as a run does with its older "
-                    "checkpoints. Read the latest step, or keep more of them."
-                ) from error
+                raise PrunedError(self.path) from error
             step = int(self.path.name) if self.path.name.isdecimal() else 0
             earlier = [each for each in folder.steps_in(self.path.parent) if each < step]
             cure = f"go back to step {earlier[-1]}" if earlier else "start again"
@@ -145,7 +146,10 @@ def read_latest(read: Callable[[], Result]) -> Result:
             return read()
         except PrunedError as error:
             pruned = error
-    raise TransientError(str(pruned)) from pruned
+    raise TransientError(
+        f"The checkpoints in {pruned.path.parent} are pruned faster than they can be read. Try "
+        "again, or have training save less often or keep more of them."
+    ) from pruned
 
 
 def _mismatches(

@@ -91,6 +91,17 @@ def test_a_step_that_is_pruned_under_its_reader(saved, tmp_path, file):
         saved.loop.restore(old)
 
 
+def test_steps_that_are_always_pruned_first_are_a_failure_that_may_pass(saved, tmp_path):
+    def replace_step(index, operation, arguments):
+        if arguments and str(arguments[0]).endswith("host-0.json"):
+            (old,) = tmp_path.iterdir()
+            old.rename(tmp_path / str(int(old.name) + 1))
+
+    shutil.copytree(saved.path / "8", tmp_path / "8")
+    with intercepted(replace_step), pytest.raises(recjax.TransientError, match="pruned faster"):
+        saved.loop.restore(tmp_path)
+
+
 def test_in_a_bucket_the_commit_file_makes_a_checkpoint(tmp_path, monkeypatch):
     monkeypatch.setattr(folder, "is_bucket", lambda path: True)
     whole = "checkpoint.json", "commit_success.txt"
