@@ -152,6 +152,8 @@ def start_devices(values: flags.FlagValues, *, cache_programs: bool = True) -> N
     if jax.process_count() > 1 and jax.default_backend() == "cpu":
         # CPU hosts hang in a collective when they take its program from the cache.
         jax.config.update("jax_enable_compilation_cache", False)
+        # They also hang when their programs name source files in different folders.
+        jax.config.update("jax_hlo_source_file_canonicalization_regex", ".*/")
 
 
 def _start_backend() -> None:

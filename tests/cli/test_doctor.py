@@ -1,11 +1,13 @@
 import dataclasses
 import importlib.metadata
+import os
 import threading
 from unittest import mock
 
 import jax
 import pytest
 
+import recjax
 from recjax.cli.main import run
 from recjax.doctor import devices, installation, workdir
 from recjax.embeddings.kernels import cpu, xla
@@ -111,8 +113,11 @@ def test_a_collective_that_hangs(doctor, monkeypatch):
 @pytest.mark.slow
 def test_two_hosts_train_a_step_and_notice_that_their_work_folders_differ(tmp_path):
     program = f"""
-import os, sys, recjax.cli.main
+import os, sys
 os.makedirs(own := f"{tmp_path}/{{sys.argv[-1]}}"); os.chdir(own)
+os.symlink({os.path.dirname(recjax.__file__)!r}, "recjax")  # Each has the code at its own path.
+sys.path.insert(0, own)
+import recjax.cli.main
 recjax.cli.main.main()
 """
     with processes.hosts("doctor", "--workdir=run", program=("-c", program)) as both:
@@ -120,4 +125,4 @@ recjax.cli.main.main()
             printed = processes.finish(process, 2)
             assert "a small DLRM trains with" in printed and printed.count("FAILED") == 1
             assert "does not find what host" in printed
-    assert not list(tmp_path.rglob(".doctor*"))
+    assert not list(tmp_path.glob("*/run/*"))
