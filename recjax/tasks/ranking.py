@@ -1,7 +1,6 @@
 """The default task: a score for each label of each row."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
@@ -13,11 +12,10 @@ from recjax.data.schema import LabelColumn
 from recjax.embeddings.bags import Array
 from recjax.embeddings.specs import FeatureSpec
 from recjax.errors import InputError, suggest
-from recjax.tasks import classes
+from recjax.tasks import classes, label_metrics
 from recjax.tasks.loss import LossConfig, sample_losses
-from recjax.tasks.metrics import LABEL_METRICS, Scores
 from recjax.tasks.model_config import ModelConfig
-from recjax.tasks.task import WIDE, DataSpec, Inputs, Metric, Rows, Signature, Task
+from recjax.tasks.task import WIDE, DataSpec, Inputs, Metric, Signature, Task
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -95,24 +93,10 @@ class Ranking(Task):
         return {"score": Signature(self._scores)}
 
     def collect(self, model: nnx.Module, inputs: Inputs, batch: Batch) -> Mapping[str, Array]:
-        rows: dict[str, Array] = {}
-        for label, logits in zip(self.labels, self._corrected(model, inputs), strict=True):
-            prefix = self._prefix(label)
-            rows[prefix + ("predictions" if label.kind == "numeric" else "logits")] = logits
-            rows[prefix + "labels"] = batch.targets.get(label.name, batch.labels)
-            if label.name in batch.weights:
-                rows[prefix + "weights"] = batch.weights[label.name]
-        return rows
+        return label_metrics.collect(self.labels, self._corrected(model, inputs), batch)
 
     def metrics(self) -> Mapping[str, Metric]:
-        return {
-            self._prefix(label) + name: Metric(
-                functools.partial(_of_label, figure.compute, self._prefix(label)),
-                figure.higher_is_better,
-            )
-            for label in self.labels
-            for name, figure in LABEL_METRICS[label.kind].items()
-        }
+        return label_metrics.metrics(self.labels)
 
     @property
     def _has_one_probability(self) -> bool:
@@ -133,12 +117,6 @@ class Ranking(Task):
             for label, logits in zip(self.labels, self._corrected(model, inputs), strict=True)
         }
         return {"probability": scores[self.labels[0].name]} if self._has_one_probability else scores
-
-
-def _of_label(compute: Callable[[Scores], float | None], prefix: str, rows: Rows) -> float | None:
-    scores = rows.get(f"{prefix}logits", rows.get(f"{prefix}predictions"))
-    scored = Scores.of(scores, rows[f"{prefix}labels"], rows.get(f"{prefix}weights"))
-    return compute(scored) if scored.weights.size else None
 
 
 def _chosen(
