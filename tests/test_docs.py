@@ -43,9 +43,10 @@ def test_links_lead_somewhere(page):
 
 def config_keys(annotation):
     if dataclasses.is_dataclass(annotation):
-        for name, inner in typing.get_type_hints(annotation).items():
-            yield name
-            yield from config_keys(inner)
+        hints = typing.get_type_hints(annotation)
+        for field in dataclasses.fields(annotation):
+            yield field.name
+            yield from config_keys(hints[field.name])
     for inner in typing.get_args(annotation):
         yield from config_keys(inner)
 
@@ -55,4 +56,5 @@ def config_keys(annotation):
 )
 def test_the_manual_names_everything_public(names):
     code = " ".join(re.findall(r"`+([^`]+)`+", "\n".join(page.read_text() for page in PAGES)))
-    assert not set(names) - set(re.findall(r"\w+", code))
+    missing = sorted(set(names) - set(re.findall(r"\w+", code)))
+    assert not missing

@@ -46,12 +46,13 @@ def check_module(task: Task, model: Any) -> None:
     """Raises `InputError` unless `model` is a module whose arrays can all be saved."""
     if not isinstance(model, nnx.Module):
         raise InputError(f"{type(task).__name__}.build must return an nnx.Module; got {model!r}.")
-    for path, leaf in nnx.to_flat_state(nnx.state(model)):
-        if not isinstance(leaf, nnx.Variable):
-            raise InputError(
-                f"{type(model).__name__}.{'.'.join(map(str, path))} is a bare array. Wrap it in "
-                "nnx.Param to train it, or in nnx.Variable to keep it as it is."
-            )
+    for _, module in nnx.iter_modules(model):
+        for name, value in vars(module).items():
+            if isinstance(value, jax.Array | np.ndarray):
+                raise InputError(
+                    f"{type(module).__name__}.{name} is a bare array. Wrap it in nnx.Param to "
+                    "train it, or in nnx.Variable to keep it as it is."
+                )
 
 
 def abstract_batch(

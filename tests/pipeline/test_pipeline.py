@@ -1,5 +1,6 @@
 """The order, threads and errors of `Pipeline`."""
 
+import dataclasses
 import threading
 
 import jax
@@ -114,3 +115,39 @@ def test_stats_and_example_batch():
     forms = (jax.tree.map(np.shape, b) for b in (last, example_batch(embed, make_batch(9))))
     assert next(forms) == next(forms)
     assert embed.num_rows("t") == 2
+
+
+def test_batches_come_without_a_step_and_the_thread_never_reads_the_collection(embed):
+    with recjax.Pipeline(embed) as pipeline:
+        attributes = dict(vars(embed))
+        # That is what `nnx.jit` does for a moment after each call.
+        vars(embed).pop("features"), vars(embed).pop("mesh")
+        assert [*map(number_of, pipeline.batches(map(make_batch, range(3))))] == [0, 1, 2]
+        vars(embed).update(attributes)
+        with pytest.raises(recjax.InputError, match="has no step"):
+            pipeline.progress(iter([]))
+
+
+def test_an_integer_that_would_wrap_around_is_refused(embed):
+    batch = dataclasses.replace(make_batch(1), targets={"time": np.array([5, 1700000000123])})
+    with recjax.Pipeline(embed) as pipeline:
+        with pytest.raises(recjax.InputError, match=r"targets\['time'\] holds 1700000000123"):
+            pipeline.put(batch)
+        small = dataclasses.replace(batch, targets={"time": np.array([5, -6])})
+        assert pipeline.put(small).targets["time"].tolist() == [5, -6]
+
+
+def test_a_missing_string_has_one_key_in_training_and_serving(tmp_path):
+    class First(nnx.Module):
+        def __call__(self, dense, activations):
+            return activations["f"][:, 0]
+
+    embed, ids = make_collection("hash"), {"f": np.array([np.nan, None, "nan", ""], object)}
+    recjax.RowOptimizer(embed)
+    with recjax.Pipeline(embed) as pipeline:
+        batch = next(pipeline.batches([dataclasses.replace(make_batch(0, 4), ids=ids)]))
+    trained = jax.nn.sigmoid(embed(batch.ids)[0]["f"][:, 0])
+    recjax.export_model(tmp_path, embed, First())
+    served = recjax.Predictor(tmp_path).predict_arrays(np.zeros((4, 0)), ids)
+    np.testing.assert_allclose(served, trained, 0, 1e-7)
+    assert served[0] == served[1] == served[3] != 0.5

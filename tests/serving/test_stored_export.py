@@ -1,5 +1,6 @@
 """An export of format version 1, written with JAX 0.10.2, must serve in every release."""
 
+import dataclasses
 import pathlib
 
 import jax
@@ -9,7 +10,7 @@ import pydantic
 from flax import nnx
 
 import recjax
-from recjax.serving import dense
+from recjax.serving import dense, folder
 from recjax.serving.folder import Export
 from recjax.serving.stores.interface import model_name
 from recjax.tasks.model_config import ModelConfig
@@ -44,3 +45,20 @@ def test_its_settings_and_weights_rebuild_the_model_without_stablehlo():
     values, *vectors = (rng.normal(size=(5, n)).astype(np.float32) for n in (1, *dims.values()))
     logits = nnx.jit(type(model).__call__)(model, values, dict(zip(dims, vectors, strict=True)))
     assert_close(jax.device_get(logits), *function.call([*weights.values()], values, vectors, []))
+
+
+def test_a_later_release_with_a_new_field_serves_it_from_a_store_filled_before(
+    monkeypatch, tmp_path
+):
+    store = f"rocksdb:{tmp_path}"
+    recjax.fill_store(STORED / "model", store)
+    later = dataclasses.make_dataclass(
+        "Contents", [("colour", str)], bases=(folder.Contents,), frozen=True
+    )
+    upgrades = [*folder.FORMAT.upgrades, lambda content: content | {"colour": "red"}]
+    monkeypatch.setattr(folder, "Contents", later)
+    monkeypatch.setattr(folder, "FORMAT", dataclasses.replace(folder.FORMAT, upgrades=upgrades))
+    assert Export.open(STORED / "model").contents.colour == "red"
+    with recjax.Predictor(STORED / "model", store=store) as predictor:
+        expected = pl.read_csv(STORED / "rows.csv")["probability"].to_numpy()
+        assert_close(predictor.predict(STORED / "rows.csv"), expected)

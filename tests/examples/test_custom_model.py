@@ -3,7 +3,7 @@ import runpy
 
 import jax
 
-EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
+EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
 
 
 def test_the_custom_model_learns(capsys):
