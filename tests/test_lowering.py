@@ -1,7 +1,8 @@
 """Lowers the whole train step of every built-in config for a TPU and for CUDA, with neither.
 
-A task, a model or a dtype joins by having a config in `configs/`. Lowering runs Pallas's own checks
-of tiles and operations, but no device's compiler. Four CPU devices carry the shardings.
+A task, a model or a dtype joins by having a config in `configs/` or a case of the promises.
+Lowering runs Pallas's own checks of tiles and operations, but no device's compiler. Four CPU
+devices carry the shardings.
 """
 
 import dataclasses
@@ -19,6 +20,7 @@ from recjax.sharding.hardware import Hardware
 from recjax.training.sizing.offline_compile import trace_step
 from recjax.training.state import Blueprint
 from tests.embeddings.kernels.gpu_interpreter import needs_mosaic
+from tests.promises.cases import CASES, EXAMPLES
 
 pytestmark = [
     pytest.mark.lowering,
@@ -35,7 +37,7 @@ CUDA = types.SimpleNamespace(
     lowering="cuda",
     call="mosaic_gpu_v2",
     # No tile depends on the batch here. A large one only repeats the update's later pass.
-    settings=["train.batch_size=8"],
+    settings=["train.batch_size=4"],
 )
 
 
@@ -57,7 +59,12 @@ def stated_sizes(monkeypatch):
 
 def lower(name, device, monkeypatch):
     """Returns the step as text, with the device's Pallas kernel, and the number of stacks."""
-    blueprint = Blueprint.stated(load_config(name, device.settings))
+    monkeypatch.syspath_prepend(EXAMPLES)
+    if name.startswith("case:"):
+        config = CASES[name.removeprefix("case:")].config(*device.settings)
+    else:
+        config = load_config(name, device.settings)
+    blueprint = Blueprint.stated(config)
     plan = blueprint.plan(Hardware(device.device_kind, device.platform, 4, hbm_bytes=None))
 
     def select_kernel(_, workload, mesh):
@@ -72,7 +79,7 @@ def lower(name, device, monkeypatch):
 @pytest.mark.parametrize(
     "device", [pytest.param(TPU, id="tpu"), pytest.param(CUDA, id="cuda", marks=needs_mosaic)]
 )
-@pytest.mark.parametrize("name", builtin_configs())
+@pytest.mark.parametrize("name", [*(f"case:{name}" for name in CASES), *builtin_configs()])
 def test_the_step_lowers_with_kernels_that_work_in_place(name, device, monkeypatch):
     text, num_stacks = lower(name, device, monkeypatch)
     calls = [line for line in text.splitlines() if f"custom_call @{device.call}" in line]

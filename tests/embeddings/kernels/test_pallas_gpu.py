@@ -132,6 +132,7 @@ class TestTritonOnGpu(OnGpu):
     kernel = pallas_gpu.TRITON_KERNEL
 
 
+@pytest.mark.lowering
 @pytest.mark.parametrize(
     ("kernel", "dim", "rule"),
     [
