@@ -129,6 +129,9 @@ class TerminalProgress(Observer):
     def on_eval(self, step: int, metrics: Metrics) -> None:
         self._say(f"step {step:,}: {metrics}")
 
+    def on_rate_cut(self, step: int, rate_scale: float) -> None:
+        self._say(f"Validation has stalled, so the rate is cut to {rate_scale:.3g} of the config's")
+
     def on_test(self, step: int, metrics: Metrics) -> None:
         self._say(f"Test rows, with the weights of step {step:,}: {metrics}")
 

@@ -73,8 +73,8 @@ def _as_optax(rule: rules.RowRule) -> optax.GradientTransformation:
         states = {s.name: optax.tree.full_like(params, s.initial_value) for s in rule.state_specs}
         return {"count": jnp.zeros((), jnp.int32), **states}
 
-    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, dict[str, Any]]:
-        coefficients = rule.coefficients(state["count"])
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        coefficients = rules.scaled(rule, extra.get("rate_scale")).coefficients(state["count"])
         names = [spec.name for spec in rule.state_specs]
 
         def update_leaf(param: jax.Array, grad: jax.Array, *old: jax.Array) -> list[jax.Array]:
@@ -87,4 +87,4 @@ def _as_optax(rule: rules.RowRule) -> optax.GradientTransformation:
         updates, *states = jax.tree.transpose(jax.tree.structure(params), None, results)
         return updates, {"count": state["count"] + 1, **dict(zip(names, states, strict=True))}
 
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -43,7 +43,8 @@ class EvalConfig:
     """The `[eval]` table. A run is always evaluated at its end.
 
     Attributes:
-        every: Steps between evaluations; 0 means only at the end.
+        every: Steps between evaluations; 0 means none by steps.
+        every_epochs: Epochs between evaluations; 0 means none by epochs.
         max_batches: Evaluates only the first so many batches.
         max_rows: Evaluates only the first so many rows.
         batch_size: By default that of training.
@@ -53,6 +54,7 @@ class EvalConfig:
     max_batches: PositiveInt | None = None
     max_rows: PositiveInt | None = None
     batch_size: PositiveInt | None = None
+    every_epochs: NonNegativeInt = 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,8 +77,17 @@ class RunConfig:
     __pydantic_config__ = {"extra": "forbid", "allow_inf_nan": False}  # noqa: RUF012
 
     def __post_init__(self) -> None:
-        if self.checkpoint.patience and not self.eval.every:
-            raise InputError("checkpoint.patience counts evaluations, so it needs an eval.every.")
+        schedule = self.schedule
+        if not schedule.cut_factor and (schedule.max_cuts or schedule.cut_patience != 1):
+            raise InputError("To cut the rate, set schedule.cut_factor too, such as 0.1.")
+        if schedule.cut_factor and not self.checkpoint.best_metric:
+            raise InputError('schedule.cut_factor needs a checkpoint.best_metric, such as "auc".')
+        counts = self.checkpoint.patience or schedule.cut_factor
+        if counts and not (self.eval.every or self.eval.every_epochs):
+            key = "checkpoint.patience" if self.checkpoint.patience else "schedule.cut_factor"
+            raise InputError(
+                f"{key} counts evaluations, so it needs an eval.every or an eval.every_epochs."
+            )
 
     def with_classes(self, model: Any = None, task: Any = None) -> Self:
         """Returns this config with a model or a task, as a class or an instance, in place."""

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import jax
 import jax.numpy as jnp
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from recjax.errors import InputError
 
@@ -24,6 +24,8 @@ class ScheduleConfig:
         decay_steps: 0 means no decay.
         plateau: The most of the rate that an update before `decay_start` gets. DLRM waits there at
             the rate of its warm-up's last step but one.
+        cut_factor: Multiplies every rate after `cut_patience` evaluations in a row that do not
+            improve `checkpoint.best_metric`, at most `max_cuts` times.
     """
 
     warmup_steps: NonNegativeInt = 0
@@ -33,6 +35,9 @@ class ScheduleConfig:
     end_rate: NonNegativeFloat = 0.0
     plateau: Annotated[float, Field(gt=0, le=1)] = 1.0
     decay: Literal["polynomial", "cosine"] = "polynomial"
+    cut_factor: Annotated[float, Field(gt=0, lt=1)] | None = None
+    cut_patience: PositiveInt = 1
+    max_cuts: PositiveInt | None = None
 
     def __post_init__(self) -> None:
         if self.decay == "cosine" and (not self.decay_steps or self.decay_power != 2):

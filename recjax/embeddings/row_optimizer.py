@@ -12,7 +12,7 @@ from recjax.embeddings import access
 from recjax.embeddings.collection import EmbeddingCollection
 from recjax.embeddings.gradients import RowGradients, check_row_gradients
 from recjax.embeddings.route import Route, join_by_stack
-from recjax.embeddings.rules import is_frozen
+from recjax.embeddings.rules import is_frozen, scaled
 from recjax.errors import InputError, suggest
 from recjax.sharding.exchange import Exchange, PartialSums, Residuals
 from recjax.sharding.mesh import replicated_sharding
@@ -55,25 +55,39 @@ class RowOptimizer(nnx.Module):
             pool.device.variables[1:] = self.states[index]
 
     def update(
-        self, embed: EmbeddingCollection, route: Route, activation_grads: Mapping[str, jax.Array]
+        self,
+        embed: EmbeddingCollection,
+        route: Route,
+        activation_grads: Mapping[str, jax.Array],
+        *,
+        rate_scale: jax.Array | None = None,
     ) -> None:
         """Takes one step from the gradients of a lookup's activations.
 
         It equals `apply(embed, embed.row_gradients(route, activation_grads))`, but is fused.
+        `rate_scale` multiplies every table's learning rate in this step.
         """
         grads = join_by_stack(route, embed.stacks, activation_grads)
-        self._take_step(embed, route.exchanges, list(zip(route.residuals, grads, strict=True)))
+        gradients = list(zip(route.residuals, grads, strict=True))
+        self._take_step(embed, route.exchanges, gradients, rate_scale)
 
-    def apply(self, embed: EmbeddingCollection, row_grads: RowGradients) -> None:
+    def apply(
+        self,
+        embed: EmbeddingCollection,
+        row_grads: RowGradients,
+        *,
+        rate_scale: jax.Array | None = None,
+    ) -> None:
         """Takes one step from row gradients, which may have been clipped or accumulated."""
         check_row_gradients(row_grads, embed.stacks)
-        self._take_step(embed, row_grads.exchanges, row_grads.partial_sums)
+        self._take_step(embed, row_grads.exchanges, row_grads.partial_sums, rate_scale)
 
     def _take_step(
         self,
         embed: EmbeddingCollection,
         exchanges: Sequence[Exchange],
         gradients: Sequence[tuple[Residuals, jax.Array] | PartialSums],
+        rate_scale: jax.Array | None,
     ) -> None:
         self._check_owner(embed)
         step = self.step.get_value()
@@ -82,7 +96,8 @@ class RowOptimizer(nnx.Module):
                 continue
             table, state = embed.tables[index], self.states[index]
             old = table.get_value(), tuple(variable.get_value() for variable in state)
-            new_table, new_state = stack.update(exchanges[index], old, gradients[index], step)
+            numbers = scaled(stack.rule, rate_scale).coefficients(step)
+            new_table, new_state = stack.update(exchanges[index], old, gradients[index], numbers)
             for variable, value in zip((table, *state), (new_table, *new_state), strict=True):
                 variable.set_value(value)
         self.step.set_value(step + 1)

@@ -323,6 +323,15 @@ class FTRL(RowRule):
         return rows, (accumulator, linear)
 
 
+def scaled(rule: RowRule, rate_scale: ArrayLike | None) -> RowRule:
+    """Returns `rule` with its rate multiplied by a number, which may be traced."""
+    if rate_scale is None:
+        return rule
+    rate = rule.learning_rate
+    schedule = rate if callable(rate) else lambda step: rate
+    return dataclasses.replace(rule, learning_rate=lambda step: schedule(step) * rate_scale)
+
+
 def is_frozen(rule: RowRule) -> bool:
     """Returns whether `rule` is `SGD(0)`."""
     return rule == SGD(0)

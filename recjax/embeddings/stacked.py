@@ -109,7 +109,7 @@ class StackedTables:
         exchange: Exchange,
         arrays: tuple[jax.Array, State],
         gradients: tuple[Residuals, jax.Array] | PartialSums,
-        step: jax.Array,
+        coefficients: jax.Array,
     ) -> tuple[jax.Array, State]:
         """Returns the table and its optimizer state after one step, updated in place."""
 
@@ -131,7 +131,7 @@ class StackedTables:
         in_specs = self.storage.spec, BY_DEVICE, PartitionSpec()
         with jax.named_scope("update"):
             return self.storage.on_devices(on_device, in_specs, self.storage.spec)(
-                arrays, gradients, self.rule.coefficients(step)
+                arrays, gradients, coefficients
             )
 
     @property

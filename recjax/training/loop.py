@@ -26,7 +26,7 @@ from recjax.training.observers import Observer
 from recjax.training.report import Report
 from recjax.training.report.metrics_files import MetricsFiles
 from recjax.training.resume import restoring
-from recjax.training.resume.best import Best
+from recjax.training.resume.best import Best, Cuts
 from recjax.training.resume.description import Progress
 from recjax.training.resume.saver import Saver
 from recjax.training.resume.start import check_model, check_start, start, warn_of_idle_steps
@@ -139,8 +139,12 @@ def _prepared(
             show_progress=show_progress,
             on_progress=watch.tick,
         )
-    if data.eval is None and (config.eval.every or config.checkpoint.best_metric):
-        key = "eval.every" if config.eval.every else "checkpoint.best_metric"
+    asking = {
+        "eval.every": config.eval.every,
+        "eval.every_epochs": config.eval.every_epochs,
+        "checkpoint.best_metric": config.checkpoint.best_metric,
+    }
+    if data.eval is None and (key := next(filter(asking.get, asking), None)):
         cure = "data.synthetic.eval_rows" if data.transform is None else "data.eval_fraction"
         raise InputError(f"{key} is set, but no rows are held out. Set {cure}.")
     return data
@@ -177,21 +181,26 @@ class _Run:
             self._best = None
         elif self._best is None or self._best.metric != metric:
             higher = self.steps.task.metrics()[metric].higher_is_better
-            self._best = Best(metric, higher_is_better=higher)
+            cuts = self._best.cuts if self._best else Cuts()
+            self._best = Best(metric, higher_is_better=higher, cuts=Cuts(cuts.count, cuts.scale))
+        self.steps.rate_scale = self._best.cuts.scale if self._best else 1.0
+        settings = self.config.eval
+        self._intervals = settings.every, settings.every_epochs * self.loader.steps_per_epoch
 
     def to_end(self, last_step: int, eval_steps: Collection[int]) -> dict[str, Any]:
-        every, evaluates = self.config.eval.every, self.progress.owes_evaluation
+        evaluates = self.progress.owes_evaluation
         while True:
             if evaluates or self._step >= last_step:
                 metrics = self._evaluate()
                 if self._step >= last_step or self._stops_early():
                     break
+                self._cut_if_stalled(metrics)
                 if self._best and self._best.step == self._step:
                     self._save(owes_evaluation=False)
             if is_first_host():
                 self.folder.result.remove()
             limit = min([last_step, *(each for each in eval_steps if each > self._step)])
-            stop = _next_due(self._step, limit, every)
+            stop = _next_due(self._step, limit, *self._intervals)
             self._train(stop, save_last=stop == last_step)
             evaluates = True
         self._save(owes_evaluation=True, is_final=True)
@@ -208,6 +217,8 @@ class _Run:
         }
         if best := self._best:
             result |= {"best_step": best.step, f"best_{best.metric}": best.value}
+            if self.config.schedule.cut_factor:
+                result["rate_cuts"] = best.cuts.count
         return result
 
     def _train(self, stop: int, *, save_last: bool) -> None:
@@ -300,6 +311,14 @@ class _Run:
             observer.on_rows(self._step, rows)
             observer.on_eval(self._step, metrics)
         return vars(metrics) | best_possible(self.data.true_probabilities, rows)
+
+    def _cut_if_stalled(self, metrics: dict[str, Any]) -> None:
+        if not (best := self._best) or not any(_is_due(self._step, x) for x in self._intervals):
+            return
+        cuts = best.cuts.after(self._step, best.score(metrics[best.metric]), self.config.schedule)
+        self._best, self.steps.rate_scale = dataclasses.replace(best, cuts=cuts), cuts.scale
+        for observer in self.observers if cuts.count > best.cuts.count else ():
+            observer.on_rate_cut(self._step, cuts.scale)
 
     def _test(self) -> dict[str, Any]:
         """Scores the test rows at the best step if that was saved, and else at the last."""

@@ -49,6 +49,9 @@ class Observer:
     def on_eval(self, step: int, metrics: Metrics) -> None:
         """An evaluation is done. A resumed run may repeat that of the step it starts from."""
 
+    def on_rate_cut(self, step: int, rate_scale: float) -> None:
+        """Validation has stalled, so from here on every rate is `rate_scale` times the config's."""
+
     def on_test(self, step: int, metrics: Metrics) -> None:
         """The run has ended, and the test rows have been scored with the weights of `step`."""
 

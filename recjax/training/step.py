@@ -41,6 +41,8 @@ class CompiledSteps:
     Attributes:
         rows: Where this host's rows start and stop in a padded training batch.
         group_size: The most batches that `train` takes at once.
+        rate_scale: Multiplies every learning rate, if the config cuts them. It is an argument of
+            the step, so a new value compiles nothing.
     """
 
     def __init__(self, state: TrainState, config: RunConfig) -> None:
@@ -48,6 +50,7 @@ class CompiledSteps:
         embed, self._mesh = state.embed, state.embed.mesh
         self._features = {feature.name: feature for feature in embed.features}
         self.rows = host_rows(config.train.batch_size, self._mesh, config.train.microbatches)
+        self.rate_scale = 1.0
         self.group_size, devices = 1, self._mesh.devices
         if devices.size == 1 and devices.item().platform == "cpu" and not embed.dynamic:
             fitting = _MAX_GROUP_ROWS // config.train.batch_size
@@ -75,11 +78,11 @@ class CompiledSteps:
 
         For a group and a count it starts one for each of so many batches, and returns vectors.
         """
-        values = self._values()
+        values, scale = self._values(), self._scale()
         if isinstance(batch, tuple):
-            values, result = self._train_group(values, batch[0], np.int32(batch[1]))
+            values, result = self._train_group(values, batch[0], np.int32(batch[1]), scale)
         else:
-            values, result = self._train(values, batch)
+            values, result = self._train(values, batch, scale)
         for variable, value in zip(self._variables, values, strict=True):
             variable.set_raw_value(value)
         return result
@@ -91,7 +94,10 @@ class CompiledSteps:
 
     def trace_train(self, batch: DeviceBatch) -> jax.stages.Traced:
         """Traces the train step, for a state and a batch that may be abstract."""
-        return self._train.trace(self._values(), batch)
+        return self._train.trace(self._values(), batch, self._scale())
+
+    def _scale(self) -> np.float32 | None:
+        return np.float32(self.rate_scale) if self.config.schedule.cut_factor else None
 
     def _put(self, batch: Batch | list[Batch]) -> Any:
         if isinstance(batch, list):
@@ -111,7 +117,7 @@ class CompiledSteps:
         def merged(values: list[jax.Array]) -> TrainState:
             return nnx.merge(graph, jax.tree.unflatten(structure, values))
 
-        def train_step(values: list[jax.Array], batch: DeviceBatch) -> tuple[list, StepResult]:
+        def train_step(values: list[jax.Array], batch: DeviceBatch, scale: Any) -> Any:
             result = take_step(
                 traced := merged(values),
                 batch.unpack(),
@@ -119,17 +125,18 @@ class CompiledSteps:
                 seed=config.seed,
                 microbatches=config.train.microbatches,
                 clip_norm=config.train.clip_norm,
+                rate_scale=scale,
             )
             return jax.tree.leaves(nnx.state(traced)), result
 
         # One program for any count, so that where a group ends cannot change a result.
-        def train_steps(values: list[jax.Array], group: DeviceBatch, count: jax.Array) -> Any:
+        def train_steps(values: list[jax.Array], group: DeviceBatch, count: Any, scale: Any) -> Any:
             def one_step(index: jax.Array, carry: Any) -> Any:
-                values, result = once(carry[0], jax.tree.map(lambda x: x[index], group))
+                values, result = once(carry[0], jax.tree.map(lambda x: x[index], group), scale)
                 return values, jax.tree.map(lambda all_, x: all_.at[index].set(x), carry[1], result)
 
             once = jax.jit(train_step, inline=True)  # So that it is traced only once.
-            _, names = jax.eval_shape(once, values, jax.tree.map(lambda x: x[0], group))
+            _, names = jax.eval_shape(once, values, jax.tree.map(lambda x: x[0], group), scale)
             zeros = dict.fromkeys(names, jnp.zeros(len(group.words)))
             return jax.lax.fori_loop(0, count, one_step, (values, zeros))
 

@@ -27,8 +27,9 @@ def take_step(
     seed: int,
     microbatches: int = 1,
     clip_norm: float | None = None,
+    rate_scale: jax.Array | None = None,
 ) -> StepResult:
-    """Updates `state` from one global batch."""
+    """Updates `state` from one global batch. `rate_scale` multiplies every learning rate."""
     embed = state.embed
     step_key = jax.random.fold_in(jax.random.key(np.uint32(seed)), state.row_optimizer.step[...])
     # The buffers are what a call changes by itself, such as batch statistics and random streams.
@@ -54,17 +55,18 @@ def take_step(
         buffers, result, grads, route, vector_grads = differentiate(buffers, batch, step_key)
         if embed.mesh.devices.flat[0].platform == "cpu":
             grads = _after_all(grads)
-        state.row_optimizer.update(embed, route, vector_grads)
+        state.row_optimizer.update(embed, route, vector_grads, rate_scale=rate_scale)
     else:
         buffers, result, grads, row_grads = _accumulate(
             differentiate_rows, buffers, batch, step_key, microbatches
         )
         if clip_norm is not None:
             grads, row_grads, _ = clip_by_global_norm(grads, row_grads, clip_norm)
-        state.row_optimizer.apply(embed, row_grads)
+        state.row_optimizer.apply(embed, row_grads, rate_scale=rate_scale)
     with jax.named_scope("dense"):
         nnx.update(state.model, buffers)
-        state.optimizer.update(state.model, grads)
+        extra = {} if rate_scale is None else {"rate_scale": rate_scale}
+        state.optimizer.update(state.model, grads, **extra)
     return result
 
 

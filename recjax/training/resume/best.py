@@ -1,8 +1,40 @@
-"""The best evaluation of a run so far."""
+"""The best evaluation of a run so far, and the cuts of the rate that stalls have caused."""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
+
+from recjax.config.schedule import ScheduleConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class Cuts:
+    """Follows only the evaluations that `[eval]` schedules.
+
+    So a run that is ended, evaluated and then made longer cuts where an unbroken one does.
+
+    Attributes:
+        scale: The product of the factors of all `count` cuts.
+        record: The best figure, negated if lower is better.
+        num_stalled: The evaluations since the record or the latest cut.
+    """
+
+    count: int = 0
+    scale: float = 1.0
+    record: float | None = None
+    num_stalled: int = 0
+    last_step: int | None = None
+
+    def after(self, step: int, score: float | None, schedule: ScheduleConfig) -> "Cuts":
+        """Takes one more evaluation into account, in which a higher `score` is better."""
+        if step == self.last_step or score is None or not schedule.cut_factor:
+            return self
+        if self.record is None or score > self.record:
+            return Cuts(self.count, self.scale, score, 0, step)
+        is_spent = schedule.max_cuts is not None and self.count >= schedule.max_cuts
+        if self.num_stalled + 1 < schedule.cut_patience or is_spent:
+            return Cuts(self.count, self.scale, self.record, self.num_stalled + 1, step)
+        return Cuts(self.count + 1, self.scale * schedule.cut_factor, self.record, 0, step)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,15 +53,21 @@ class Best:
     num_since: int = 0
     last_step: int | None = None
     higher_is_better: bool | None = None
+    cuts: Cuts = Cuts()
 
-    def after(self, step: int, metrics: Mapping[str, Any]) -> Self:
-        """Takes one more evaluation into account."""
+    def score(self, value: float | None) -> float | None:
+        """Returns a figure of the metric with the sign that makes higher better."""
         higher = (
             self.metric != "logloss" if self.higher_is_better is None else self.higher_is_better
         )
-        value, sign = metrics[self.metric], 1 if higher else -1
-        if step == self.last_step or value is None:
+        return value if higher or value is None else -value
+
+    def after(self, step: int, metrics: Mapping[str, Any]) -> Self:
+        """Takes one more evaluation into account."""
+        value = metrics.get(self.metric)
+        score, record = self.score(value), self.score(self.value)
+        if step == self.last_step or score is None:
             return self
-        if self.value is None or sign * value > sign * self.value:
+        if record is None or score > record:
             return dataclasses.replace(self, step=step, value=value, num_since=0, last_step=step)
         return dataclasses.replace(self, num_since=self.num_since + 1, last_step=step)
