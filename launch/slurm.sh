@@ -17,9 +17,9 @@
 srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" recjax train "$@"
 status=$?
 
-# 143: the tasks saved on the signal before the time limit. 3: a host stalled.
+# 143: the tasks saved on the signal before the time limit. 3: a host stalled. 75: an outage.
 # scancel ends this script too, so a cancelled job does not get here.
-if ((status == 143 || status == 3)) && ((${SLURM_RESTART_COUNT:-0} < 20)); then
+if ((status == 143 || status == 3 || status == 75)) && ((${SLURM_RESTART_COUNT:-0} < 20)); then
   scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

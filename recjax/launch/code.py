@@ -1,4 +1,4 @@
-"""Packs the local source of recjax, which is on no package index, for the workers."""
+"""Packs the local source of recjax, which is on no package index, and the user's own code."""
 
 import dataclasses
 import gzip
@@ -13,7 +13,7 @@ import tarfile
 import tomllib
 import urllib.parse
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from recjax.errors import InputError
@@ -26,7 +26,10 @@ _PACKAGE = pathlib.Path(__file__).resolve().parents[1]
 
 @dataclasses.dataclass(frozen=True)
 class Code:
-    """A `.tar.gz` of `source/`, `python-version` and `constraints.txt`, and the worker's script."""
+    """The worker's script, and a `.tar.gz` of all that it installs.
+
+    The archive holds `source/`, `python-version`, `constraints.txt` and the user's own files.
+    """
 
     source: pathlib.Path
     archive: bytes = dataclasses.field(repr=False)
@@ -38,7 +41,7 @@ class Code:
         return hashlib.sha256(self.archive).hexdigest()[:16]
 
 
-def pack_code(source: str | None = None) -> Code:
+def pack_code(source: str | None = None, own_files: Mapping[str, bytes] | None = None) -> Code:
     """Packs a checkout as it is on disk, by default the one that the running code came from.
 
     The workers get this Python's version and this machine's versions of recjax's direct
@@ -50,6 +53,7 @@ def pack_code(source: str | None = None) -> Code:
     if missing := [name for name in SHIPPED if not (folder / name).exists()]:
         raise InputError(f"{folder} lacks {', '.join(missing)}, which the workers need to build.")
     contents = {f"source/{name}": (folder / name).read_bytes() for name in _files(folder, *SHIPPED)}
+    contents |= own_files or {}
     contents["python-version"] = f"{sys.version_info.major}.{sys.version_info.minor}".encode()
     contents["constraints.txt"] = "".join(_pins(project["dependencies"])).encode()
     buffer = io.BytesIO()

@@ -61,6 +61,12 @@ class Job:
         return [*data, f"--workdir={self.workdir}", *self.train_flags]
 
     @property
+    def doctor_flags(self) -> list[str]:
+        """Those of `flags` that `recjax doctor` takes too."""
+        names = "--workdir", "--platform", "--cpu_devices"
+        return [flag for flag in self.flags if flag.partition("=")[0] in names]
+
+    @property
     def digest(self) -> str:
         return hashlib.sha256(self.config_json + json.dumps(self.flags).encode()).hexdigest()[:16]
 

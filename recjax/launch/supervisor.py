@@ -2,173 +2,191 @@
 
 import collections
 import dataclasses
+import re
 import shlex
 import sys
-from typing import Literal
 
-from recjax.errors import InputError
+from recjax.errors import InputError, TransientError
 from recjax.launch import workers
 from recjax.launch.code import Code
-from recjax.launch.gcloud import LaunchError, last_lines, say
+from recjax.launch.endings import Ending, judge
+from recjax.launch.gcloud import OUTAGE_POLLS, GcloudError, LaunchError, say
 from recjax.launch.job import Job
-from recjax.launch.slices import MARK, Found, Slice
+from recjax.launch.slices import MARK, Found, OutOfReach, Slice
 
-_MAX_POLLS_WITHOUT_NEWS = 120
-_POLLS_BETWEEN_REQUESTS = 10
-# A stalled host, SIGINT, SIGTERM, and a machine that restarted.
-_INTERRUPTIONS = {"3", "130", "143", "lost"}
+_FIRST_CONTACT_POLLS = 20
+_LONGEST_PAUSE_POLLS = 10
+# The launch ends at this many endings of a kind since the run last got further.
+_LIMITS = {"finished": 1, "refused": 1, "silent": 1, "crashed": 2, "unfit": 3}
+_ERRORS = {"refused": InputError, "crashed": LaunchError, "silent": LaunchError}
+_STEP_LINE = re.compile(rb"^step (\d[\d,]*)", re.MULTILINE)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Ending:
-    """How an attempt ended. A `left` run was stopped, replaced or lost from sight.
+@dataclasses.dataclass
+class Supervisor:
+    """Runs `job` on a slice to its end.
 
     Attributes:
-        may_be_busy: Some worker did not say whether it has a run in progress.
+        max_restarts: How many restarts may follow each other while the run gets no further.
+        doctor: Runs `recjax doctor` before training, once on each set of machines.
     """
 
-    kind: Literal["finished", "interrupted", "crashed", "refused", "left"]
-    reason: str = ""
-    may_be_busy: bool = False
+    slice_: Slice
+    code: Code
+    job: Job
+    max_restarts: int
+    doctor: bool
 
+    def __post_init__(self) -> None:
+        self._run = workers.run_id(self.code, self.job)
+        self._has_answered = False
+        self._furthest_step = 0
+        self._endings: collections.Counter[str] = collections.Counter()  # Since that step.
 
-def train(slice_: Slice, code: Code, job: Job, *, max_restarts: int, keep: bool) -> None:
-    """Runs `job` to its end, then deletes the slice, unless `keep` or someone else made it.
+    def train(self, *, keep: bool) -> None:
+        """Trains, then deletes the slice, unless `keep` or someone else made it.
 
-    A run that is in progress is followed, so the same call carries on after this process ends.
+        A run that is in progress is followed, so the same call carries on after this process ends.
 
-    Raises:
-        InputError: If `recjax train` refuses its settings or data.
-        LaunchError: If the run crashes twice in a row, needs more restarts, or cannot be followed.
-    """
-    if slice_.gcloud.dry_run:
-        slice_.create()
-        workers.install(slice_, code)
-        workers.start(slice_, code, job)
-        workers.statuses(slice_)
-        workers.read_log(slice_, 0)
-        if not keep:
-            slice_.delete()
-        return
-    # A slice that was there before may be busy, so it goes only once its workers say otherwise.
-    is_new = slice_.find() is None
-    try:
-        ending = _attempt_until_done(slice_, code, job, max_restarts)
-    except LaunchError:
-        _release(slice_, delete=is_new and not keep)
-        raise
-    except (KeyboardInterrupt, OSError):
-        say(f"Left {slice_} as it is. Run the same command to carry on. {_billed(slice_)}")
-        raise
-    stays = keep or ending.kind == "left" or (ending.may_be_busy and not is_new)
-    _release(slice_, delete=not stays)
-    if ending.kind != "finished":
-        raise (InputError if ending.kind == "refused" else LaunchError)(ending.reason)
-    say(f"Finished. The results are in {job.workdir}")
-
-
-def _attempt_until_done(slice_: Slice, code: Code, job: Job, max_restarts: int) -> _Ending:
-    slice_.create()
-    ending, previous = _attempt(slice_, code, job), None
-    for restart in range(1, max_restarts + 1):
-        if ending.kind not in ("interrupted", "crashed") or ending.kind == previous == "crashed":
-            return ending
-        say(f"{ending.reason}\nRestart {restart} of at most {max_restarts}")
-        previous = ending.kind
-        try:
+        Raises:
+            InputError: If `recjax doctor` finds a fault, or `recjax train` refuses its input.
+            TransientError: If interruptions or an outage go on for too long.
+            LaunchError: If the run keeps crashing, or someone stops it.
+        """
+        slice_ = self.slice_
+        if slice_.gcloud.dry_run:
             slice_.create()
+            self._start()
+            workers.statuses(slice_)
+            workers.read_log(slice_, 0)
+            if not keep:
+                slice_.delete()
+            return
+        # A slice that was there before may be busy, so it goes only once its workers say otherwise.
+        is_new = slice_.find() is None
+        try:
+            ending = self._attempt_until_done()
+        except LaunchError as error:
+            _release(slice_, delete=is_new and not keep and not isinstance(error, OutOfReach))
+            raise
+        except (KeyboardInterrupt, OSError, InputError):
+            say(f"Left {slice_} as it is. {_billed(slice_)}")
+            raise
+        _release(slice_, delete=not keep and (is_new or self._has_answered))
+        if ending.kind != "finished":
+            raise _ERRORS.get(ending.kind, TransientError)(ending.reason)
+        say(f"Finished. The results are in {self.job.workdir}")
+
+    def _attempt_until_done(self) -> Ending:
+        self.slice_.create()
+        ending = self._attempt()
+        while True:
+            # Once the run has trained, doctor's 75 is an outage, not a slice that is set up wrong.
+            kind = "outage" if ending.kind == "unfit" and self._furthest_step else ending.kind
+            self._endings[kind] += 1
+            if self._endings[kind] == _LIMITS.get(kind):
+                return ending
+            if (restart := self._endings.total()) > self.max_restarts:
+                advice = f"Gave up after {self.max_restarts} restart(s); the same command resumes."
+                return Ending(ending.kind, f"{ending.reason}\n{advice}")
+            say(f"{ending.reason}\nRestart {restart} of at most {self.max_restarts}")
+            if kind in ("outage", "unfit"):
+                self.slice_.gcloud.pause(min(2 ** (self._endings[kind] - 1), _LONGEST_PAUSE_POLLS))
+            ending = self._replace_if_lost() or self._attempt()
+
+    def _replace_if_lost(self) -> Ending | None:
+        """Makes the slice ready again, or returns why it is not."""
+        try:
+            self.slice_.create()
+        except OutOfReach:
+            raise
         except LaunchError as error:
             # Capacity is often short just after a preemption.
-            ending = _Ending("interrupted", str(error))
-            slice_.gcloud.pause(_POLLS_BETWEEN_REQUESTS)
-        else:
-            ending = _attempt(slice_, code, job)
-    if ending.kind != "interrupted":
-        return ending
-    advice = f"Gave up after {max_restarts} restart(s); the same command resumes."
-    return _Ending(ending.kind, f"{ending.reason}\n{advice}")
+            self.slice_.gcloud.pause(_LONGEST_PAUSE_POLLS)
+            return Ending("interrupted", str(error))
+        return None
 
+    def _attempt(self) -> Ending:
+        """Starts the run and follows it to its end. No failed call alone ends an attempt."""
+        slice_, is_started, num_silent_polls = self.slice_, False, 0
+        offsets: collections.Counter[int] = collections.Counter()
+        while True:
+            try:
+                if not is_started:
+                    if ending := self._start_or_explain():
+                        return ending
+                    is_started = True
+                slice_.gcloud.pause()
+                if ending := self._poll(offsets):
+                    return ending
+                num_silent_polls = 0
+            except GcloudError as error:
+                if ending := self._loss(slice_.find_patiently()):
+                    return ending
+                if not num_silent_polls:
+                    say(f"{error}\nStill trying")
+                num_silent_polls += 1
+                if not self._has_answered and num_silent_polls == _FIRST_CONTACT_POLLS:
+                    return Ending("silent", str(error))
+                if num_silent_polls == OUTAGE_POLLS:
+                    raise slice_.lost_contact(error) from error
+                if not is_started:
+                    slice_.gcloud.pause()
 
-def _attempt(slice_: Slice, code: Code, job: Job) -> _Ending:
-    run = workers.run_id(code, job)
-    try:
-        workers.install(slice_, code)
-        workers.start(slice_, code, job)
-    except LaunchError as error:
-        slice_.gcloud.pause()  # The slice's state can lag behind its machines.
-        found = slice_.find()
-        if not found or found.phase != "ready":
-            return _without_slice(slice_, found)
-        statuses = workers.statuses(slice_)
-        running = [status.run for status in statuses if status.state == "running"]
-        is_busy = len(running) == len(statuses) or set(running) - {run}
-        may_be_busy = any(status.state == "unreachable" for status in statuses)
-        return _Ending("left" if is_busy else "crashed", str(error), may_be_busy)
-    return _follow(slice_, run)
+    def _start(self) -> None:
+        workers.install(self.slice_, self.code)
+        workers.start(self.slice_, self.code, self.job, doctor=self.doctor)
 
-
-def _follow(slice_: Slice, run: str) -> _Ending:
-    """Copies the run's log to standard output until the run ends."""
-    offsets: collections.Counter[int] = collections.Counter()
-    num_silent_polls = 0
-    while num_silent_polls < _MAX_POLLS_WITHOUT_NEWS:
-        slice_.gcloud.pause()
+    def _start_or_explain(self) -> Ending | None:
+        """Starts the run, or returns the ending of a step that failed on a worker."""
         try:
-            found = slice_.find()
-            if not found or found.phase == "lost":
-                return _without_slice(slice_, found)
-            if found.phase != "ready":
-                raise LaunchError(f"{slice_} is {found.state}.")
-            # The status first, so that the log of a run that has ended is complete.
-            statuses = workers.statuses(slice_)
-            if any(status.state == "unreachable" for status in statuses):
-                raise LaunchError(workers.describe(statuses))
-            worker = workers.reporting_worker(statuses)
-            log = workers.read_log(slice_, worker, offsets[worker])
+            self._start()
+        except GcloudError:
+            raise
+        except LaunchError as error:
+            statuses = workers.statuses(self.slice_)
+            running = [status.run for status in statuses if status.state == "running"]
+            if len(running) == len(statuses) or set(running) - {self._run}:
+                raise OutOfReach(str(error)) from error
+            self._has_answered = True
+            return Ending("crashed", str(error))
+        self._has_answered = True
+        return None
+
+    def _poll(self, offsets: collections.Counter[int]) -> Ending | None:
+        """Copies what is new in the run's log to standard output, and sees if the run has ended."""
+        # The status first, so that the log of a run that has ended is complete.
+        statuses = workers.statuses(self.slice_)
+        worker = workers.reporting_worker(statuses)
+        if statuses[worker].log_bytes > offsets[worker]:
+            log = workers.read_log(self.slice_, worker, offsets[worker])
             offsets[worker] += len(log)
             sys.stdout.buffer.write(log)
             sys.stdout.buffer.flush()
-            if ending := _judge(slice_, statuses, run):
-                return ending
-            num_silent_polls = 0
-        except LaunchError as error:
-            if not num_silent_polls:
-                say(f"{error}\nStill watching")
-            num_silent_polls += 1
-    return _Ending("left", f"Lost contact with {slice_}. Run the same command to carry on.")
+            if (step := furthest_step(log)) > self._furthest_step:
+                self._furthest_step = step
+                self._endings.clear()
+        return judge(self.slice_, statuses, self._run)
 
-
-def _judge(slice_: Slice, statuses: list[workers.Status], run: str) -> _Ending | None:
-    """Returns how the run ended, or `None` if it goes on."""
-    states, summary = [status.state for status in statuses], workers.describe(statuses)
-    if {"bare", "idle"} & set(states):
-        return _Ending("interrupted", f"A machine of {slice_} was replaced. {summary}")
-    if "stopped" in states or any(status.run != run for status in statuses):
-        return _Ending("left", "Someone stopped the run. The same command resumes it.")
-    if set(states) == {"0"}:
-        return _Ending("finished")
-    failed = [worker for worker, state in enumerate(states) if state not in ("running", "0")]
-    if not failed:
+    def _loss(self, found: Found | None) -> Ending | None:
+        """Returns the ending of an attempt whose slice was preempted."""
+        # A preempted slice stays listed. To bring back one that a user removed costs them money.
+        if not found or found.is_deliberate:
+            raise self.slice_.taken_down()
+        if found.phase == "lost":
+            return Ending("interrupted", f"{self.slice_} is {found.state}.")
         return None
-    # One host's end makes the others crash, so any more telling status comes first.
-    if "2" not in states and _INTERRUPTIONS & set(states):
-        return _Ending("interrupted", summary)
-    worker = states.index("2") if "2" in states else failed[0]
-    reason = f"{summary} The log of worker {worker} ends:\n"
-    reason += last_lines(workers.read_log(slice_, worker))
-    return _Ending("refused" if "2" in states else "crashed", reason)
 
 
-def _without_slice(slice_: Slice, found: Found | None) -> _Ending:
-    # A preempted slice stays listed. To bring back one that a user removed would cost them money.
-    if not found or found.is_deliberate:
-        return _Ending("left", f"Someone took {slice_} down. The same command resumes the run.")
-    return _Ending("interrupted", f"{slice_} is {found.state}.")
+def furthest_step(log: bytes) -> int:
+    """Returns the highest step that a part of a run's log reports, or 0."""
+    return max((int(step.replace(b",", b"")) for step in _STEP_LINE.findall(log)), default=0)
 
 
 def _release(slice_: Slice, *, delete: bool) -> None:
     """Deletes the slice or says that it stays. A failure here must not hide the run's outcome."""
-    try:
+
+    def attempt() -> None:
         found = slice_.find()
         if delete and (not found or found.description == MARK):
             if found:
@@ -176,7 +194,10 @@ def _release(slice_: Slice, *, delete: bool) -> None:
             slice_.delete()
         elif found:
             say(f"Keeping {slice_}. {_billed(slice_)}")
-    except LaunchError as error:
+
+    try:
+        slice_.gcloud.retry(attempt, OUTAGE_POLLS if delete else 1)
+    except (GcloudError, KeyboardInterrupt) as error:
         say(f"{error}\n{slice_} may still exist. {_billed(slice_)}")
 
 

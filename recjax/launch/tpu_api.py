@@ -1,12 +1,11 @@
 """Slices from v3 to v6e, through the Cloud TPU API."""
 
-import pathlib
-import tempfile
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from recjax.errors import InputError
-from recjax.launch.slices import MARK, SSH_FLAGS, Found, Phase, Reply, Slice
+from recjax.launch.gcloud import Gcloud
+from recjax.launch.slices import MARK, Completed, Found, Phase, Slice, SliceSpec
 
 RUNTIMES = {
     "v3": "tpu-ubuntu2204-base",
@@ -26,7 +25,11 @@ _PHASES["READY"] = "ready"
 class TpuVmSlice(Slice):
     """A TPU VM node and, if it was queued, the request of the same name that owns it."""
 
-    _num_workers = 1
+    def __init__(self, spec: SliceSpec, gcloud: Gcloud) -> None:
+        generation, _, topology = str(spec.hardware.topology).partition(":")
+        num_chips = math.prod(map(int, topology.split("x")))
+        super().__init__(spec, gcloud, num_chips // 4 if topology not in ("1x1", "2x4") else 1)
+        self._runtime = RUNTIMES[generation]
 
     def find(self) -> Found | None:
         node, request = self._look_up()
@@ -43,19 +46,20 @@ class TpuVmSlice(Slice):
             return None
         state = node.get("state", "CREATING")
         if state == "READY":
-            self._num_workers = len(node["networkEndpoints"])
+            # A worker on several networks has an endpoint on each. gcloud takes the first.
+            endpoints = node["networkEndpoints"][:: len(node.get("networkConfigs", ())) or 1]
+            self.addresses = [endpoint["ipAddress"] for endpoint in endpoints]
         phase = _PHASES.get(state, "changing")
         return Found(phase, state, node.get("description"), is_deliberate=state == "STOPPED")
 
     def request(self) -> None:
         spec = self.spec
-        runtime = RUNTIMES[spec.hardware.name.partition("-")[0]]
         if spec.queued:
             command = [*_QUEUE, "create", spec.name, f"--node-id={spec.name}"]
-            command.append(f"--runtime-version={runtime}")
+            command.append(f"--runtime-version={self._runtime}")
         else:
-            command = [*_NODES, "create", spec.name, f"--version={runtime}"]
-        self.gcloud.run(
+            command = [*_NODES, "create", spec.name, f"--version={self._runtime}"]
+        self.gcloud.run_once(
             *command,
             self.zone_flag,
             f"--accelerator-type={self._type}",
@@ -68,41 +72,40 @@ class TpuVmSlice(Slice):
     def delete(self) -> None:
         node, request = self._look_up()
         if request or (self.gcloud.dry_run and self.spec.queued):
-            self.gcloud.run(*_QUEUE, "delete", self.spec.name, self.zone_flag, "--force")
+            command = [*_QUEUE, "delete", self.spec.name, self.zone_flag, "--force"]
         elif node or self.gcloud.dry_run:
-            self.gcloud.run(*_NODES, "delete", self.spec.name, self.zone_flag)
+            command = [*_NODES, "delete", self.spec.name, self.zone_flag]
+        else:
+            return
+        self.gcloud.change(*command, is_done=lambda: not self.find())
 
     def upload(self, files: Sequence[str]) -> None:
         flags = [self.zone_flag, "--worker=all", *self.spec.connect_flags]
         self.gcloud.run(*_NODES, "scp", *files, f"{self.spec.name}:", *flags)
 
-    def run_everywhere(self, command: str, *, with_host_flags: bool = False) -> Reply:
-        # No flags are needed: on a TPU VM, JAX asks the metadata server for its peers.
-        with tempfile.TemporaryDirectory() as folder:
-            result = self.gcloud.call(*self._ssh("all", command), f"--output-directory={folder}")
-            logs = [pathlib.Path(folder, f"{worker}.log") for worker in range(self._num_workers)]
-            outputs = [(log.exists() and log.read_bytes()) or result.stderr for log in logs]
-        return Reply(result.returncode == 0, outputs)
-
-    def read(self, worker: int, command: str) -> bytes:
-        if worker >= self._num_workers and not self.gcloud.dry_run:
-            raise InputError(f"The workers of {self} are 0 to {self._num_workers - 1}.")
-        return self.gcloud.run(*self._ssh(str(worker), command))
-
     @property
     def _type(self) -> str:
         return self.spec.hardware.name.replace("v5e", "v5litepod")
 
-    def _ssh(self, worker: str, command: str) -> list[str]:
-        flags = [self.zone_flag, f"--worker={worker}", *SSH_FLAGS, *self.spec.connect_flags]
-        return [*_NODES, "ssh", self.spec.name, *flags, f"--command={command}"]
+    def _ssh_to(self, worker: int | str) -> list[str]:
+        return [*_NODES, "ssh", self.spec.name, f"--worker={worker}"]
+
+    def _ssh(self, workers: list[int], command: str) -> dict[int, Completed]:
+        # One call serves all, so a worker finds its number by the address that ssh reached it at.
+        cases = "".join(f"{self.addresses[worker]}) worker={worker};; " for worker in workers)
+        unknown = '*) echo "$3 is not the address of a worker" >&2; exit 1;;'
+        command = f"set -- $SSH_CONNECTION; case $3 in {cases}{unknown} esac; {command}"
+        chosen = "all" if len(workers) == len(self.addresses) else ",".join(map(str, workers))
+        return dict.fromkeys(
+            workers, self.gcloud.call(*self._ssh_to(chosen), *self._ssh_flags(command))
+        )
 
     def _look_up(self) -> tuple[Any, Any]:
         """Returns the node and the queued request; either may be `None`."""
-        node, request = (
-            self.gcloud.resources(*kind, "list", self.zone_flag).get(self.spec.name)
-            for kind in (_NODES, _QUEUE)
-        )
+        name, request = self.spec.name, None
+        node = self.gcloud.resources(*_NODES, "list", self.zone_flag).get(name)
+        if not node or "queuedResource" in node:
+            request = self.gcloud.resources(*_QUEUE, "list", self.zone_flag).get(name)
         if described := node or (request and request["tpu"]["nodeSpec"][0]["node"]):
             # A node that was asked for by its topology may have no type.
             self.check_type(described.get("acceleratorType", self._type), self._type)

@@ -15,7 +15,7 @@ step_install() {
   if [[ -e $folder/installed ]]; then return; fi
 
   # The image's Python is too old for JAX. It only fetches uv, which fetches another Python.
-  if ! command -v g++ || ! python3 -m pip --version; then
+  if ! { command -v g++ && python3 -m pip --version; } > /dev/null; then
     sudo apt-get update
     # A new machine is often still applying its own updates.
     sudo DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=600 install -y \
@@ -30,7 +30,10 @@ step_install() {
   tar -xzmf "recjax-$1.tar.gz" -C "$folder"
   cd "$folder"
   "$root/tools/bin/uv" venv --python "$(< python-version)" venv
-  "$root/tools/bin/uv" pip install --python venv --constraint constraints.txt './source[tpu]'
+  # The user's project, if there is one, is resolved together with this recjax.
+  local projects=('./source[tpu]')
+  if [[ -d project ]]; then projects+=(./project); fi
+  "$root/tools/bin/uv" pip install --python venv --constraint constraints.txt "${projects[@]}"
   touch installed
 }
 
@@ -39,7 +42,23 @@ is_running() {
   ! flock -n "$state/alive.lock" true
 }
 
-# run DIGEST RUN TOKEN FLAGS...: starts `recjax train FLAGS...` in a session of its own.
+# wrap FOLDER COUNT FLAGS...: the run itself. `recjax train` gets all the flags. Unless COUNT is 0,
+# `recjax doctor` comes first, and gets that many of them.
+wrap() {
+  local recjax=$1/venv/bin/recjax status=0
+  export PYTHONUNBUFFERED=1 PYTHONPATH=$1/modules
+  # The trap keeps this shell alive through SIGTERM, so that it can note the exit status.
+  trap 'status=143' TERM
+  if (($2)); then "$recjax" doctor "${@:3:$2}" || status=$?; fi
+  if ((status == 0)); then
+    rm -f "$state/checking"
+    "$recjax" train "${@:3}"
+    status=$?
+  fi
+  echo "$status" > "$state/exit"
+}
+
+# run DIGEST RUN TOKEN COUNT FLAGS...: starts `wrap` in a session of its own.
 step_run() {
   local folder=$root/code/$1 run=$2 token=$3
   shift 3
@@ -53,12 +72,12 @@ step_run() {
     echo "Another run is in progress. End it with 'recjax launch stop'." >&2
     exit 1
   fi
-  rm -f "$state/exit" "$state/stopped"
+  rm -f "$state/exit" "$state/stopped" "$state/checking"
   if [[ -e $state/log ]]; then mv "$state/log" "$state/log.previous"; fi
   echo "$run" > "$state/id"
-  # The trap keeps the wrapper alive through SIGTERM, so that it can note the exit status.
-  PYTHONUNBUFFERED=1 setsid bash -c 'trap : TERM; "${@:2}"; echo $? > "$1"' recjax "$state/exit" \
-    "$folder/venv/bin/recjax" train "$@" < /dev/null > "$state/log" 2>&1 9>&- &
+  if (($1)); then touch "$state/checking"; fi
+  setsid bash -c "$(declare -p state; declare -f wrap)"'; wrap "$@"' recjax "$folder" "$@" \
+    < /dev/null > "$state/log" 2>&1 9>&- &
   echo $! > "$state/group"
   echo "$token" > "$state/token"
 }
@@ -91,6 +110,7 @@ step_status() {
   elif [[ -s $state/exit ]]; then
     word=$(< "$state/exit")
   fi
+  if [[ -e $state/checking ]]; then echo recjax-checking; fi
   echo "recjax-status $word $(< "$state/id") $(wc -c < "$state/log" || echo 0)"
 }
 
@@ -111,7 +131,6 @@ main() {
       ;;
   esac
   "step_$2" "${@:3}"
-  echo recjax-done
 }
 
 # On one line, because an upload may replace this file while bash is still reading it.

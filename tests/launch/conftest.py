@@ -1,4 +1,4 @@
-"""No test here can start the real gcloud: PATH is empty, or holds only the stand-in's programs."""
+"""No test here can reach a cloud: PATH is empty, or its gcloud has no network but loopback."""
 
 import io
 import tarfile
@@ -6,11 +6,13 @@ import tarfile
 import pytest
 
 from recjax.launch.code import pack_code
-from tests.launch.cloud import HAS_TOOLS, Cloud
+from tests.launch import cloud
+from tests.launch.api import Api
+from tests.launch.machines import HAS_TOOLS, Machines
 
 
 @pytest.fixture(autouse=True)
-def no_real_gcloud(monkeypatch, tmp_path):
+def empty_path(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path / "nothing"))
 
 
@@ -35,13 +37,35 @@ def small_checkout(tmp_path_factory):
 
 
 @pytest.fixture
-def cloud(no_real_gcloud, monkeypatch, tmp_path, small_checkout):
+def machines(empty_path, monkeypatch, tmp_path):
     if not HAS_TOOLS:
         pytest.skip("the stand-in machines need Linux's flock and setsid")
-    cloud = Cloud(tmp_path / "cloud", small_checkout)
-    monkeypatch.setenv("PATH", str(cloud.bin))
-    monkeypatch.setenv("STAND_IN_CLOUD", str(cloud.root))
+    machines = Machines(tmp_path / "cloud")
+    monkeypatch.setenv("PATH", str(machines.bin))
+    monkeypatch.setenv("STAND_IN_CLOUD", str(machines.root))
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     monkeypatch.setenv("TPU_SKIP_MDS_QUERY", "1")
-    yield cloud
-    cloud.close()
+    yield machines
+    machines.power_off()
+
+
+@pytest.fixture
+def launch(small_checkout):
+    """`cloud.launch`, with little to upload unless a later --source names more."""
+    return lambda step, *flags: cloud.launch(step, f"--source={small_checkout}", *flags)
+
+
+@pytest.fixture(scope="session")
+def gcloud(tmp_path_factory):
+    with cloud.real_gcloud(tmp_path_factory.mktemp("gcloud")) as started:
+        yield started
+
+
+@pytest.fixture
+def api(gcloud, machines):
+    """An empty project, which the installed gcloud on PATH talks to."""
+    server, script = gcloud
+    machines.add_tool("gcloud", script)
+    server.api = Api(machines)
+    yield server.api
+    assert not server.api.unknown

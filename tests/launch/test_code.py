@@ -56,7 +56,7 @@ def test_the_workers_get_this_python_and_this_jax(checkout):
     files = unpack(code.pack_code(checkout))
     assert sys.version.startswith(files["python-version"].decode() + ".")
     pins = files["constraints.txt"].decode().split()
-    for name in "jax", "jaxlib", "etils", "orbax-checkpoint":
+    for name in "jax", "jaxlib", "orbax-checkpoint":
         assert f"{name}=={importlib.metadata.version(name)}" in pins
 
 

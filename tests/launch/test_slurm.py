@@ -10,7 +10,15 @@ _BASH = shutil.which("bash")
 
 @pytest.mark.parametrize(
     ("status", "restarts", "requeues"),
-    [(0, 0, False), (143, 0, True), (3, 19, True), (143, 20, False), (2, 0, False), (1, 0, False)],
+    [
+        (1, 0, False),
+        (0, 0, False),
+        (143, 0, True),
+        (3, 19, True),
+        (143, 20, False),
+        (2, 0, False),
+        (75, 0, True),
+    ],
 )
 def test_only_an_interrupted_run_is_queued_again(
     tmp_path, pytestconfig, status, restarts, requeues

@@ -2,7 +2,7 @@
 
 Usage: recjax launch STEP --name=NAME --zone=ZONE --target=v5e-16 [FLAGS]
 
-  train    All in one: check the fit, create, install, run, resume after preemption, delete.
+  train    All in one: check the fit, create, install, doctor, run, resume, delete.
   create   Create the slice, or replace a preempted one. With --config, check the fit first.
   install  Install the local code on every worker.
   run      Start `recjax train` on every worker, detached.
@@ -21,7 +21,7 @@ from absl import flags
 
 from recjax.cli import flags as shared
 from recjax.cli.commands import train
-from recjax.errors import InputError, suggest
+from recjax.errors import InputError, TransientError, suggest
 
 if TYPE_CHECKING:
     from recjax.launch.slices import Slice
@@ -39,10 +39,13 @@ shared.define_config_flags(FLAGS)
 flags.DEFINE_string("data", None, "gs://..., a mount under /mnt/, or 'synthetic'.", FLAGS)
 flags.DEFINE_string("workdir", None, "The run's folder: gs://..., or a mount under /mnt/.", FLAGS)
 flags.DEFINE_string("source", None, "The checkout to install; by default this code's.", FLAGS)
+flags.DEFINE_string("package", None, "Your own code: a folder of modules, or a project.", FLAGS)
+flags.DEFINE_integer("coordinator_port", 8476, "Where workers reach the first.", 1, 65535, FLAGS)
+flags.DEFINE_bool("doctor", True, "train runs recjax doctor first; --nodoctor does not.", FLAGS)
 flags.DEFINE_multi_string("create_flag", [], "One more flag for gcloud's create.", FLAGS)
 flags.DEFINE_multi_string("connect_flag", [], "One more flag for gcloud's ssh and scp.", FLAGS)
 flags.DEFINE_multi_string("train_flag", [], "One more flag for recjax train.", FLAGS)
-flags.DEFINE_integer("max_restarts", 20, "How often train resumes the run.", 0, None, FLAGS)
+flags.DEFINE_integer("max_restarts", 20, "Restarts in a row without progress.", 0, None, FLAGS)
 flags.DEFINE_bool("keep", False, "Do not delete the slice at the end of train.", FLAGS)
 flags.DEFINE_integer("worker", None, "Whose log to print; by default the longest.", 0, None, FLAGS)
 flags.DEFINE_float("poll_interval", 30, "Seconds between looks at the slice.", 0, 3600, FLAGS)
@@ -66,6 +69,8 @@ def main(argv: list[str]) -> None:
     jax.config.update("jax_platforms", "cpu")
     try:
         _take(step, _slice())
+    except TransientError:
+        raise
     except LaunchError as error:
         sys.exit(f"recjax: {error}")
 
@@ -83,6 +88,7 @@ def _slice() -> "Slice":
         hardware=Hardware.named(FLAGS.target),
         spot=FLAGS.spot,
         queued=FLAGS.queued,
+        coordinator_port=FLAGS.coordinator_port,
         create_flags=tuple(FLAGS.create_flag),
         connect_flags=tuple(FLAGS.connect_flag),
     )
@@ -95,29 +101,35 @@ def _take(step: str, slice_: "Slice") -> None:
     from recjax.launch.code import pack_code
     from recjax.launch.gcloud import say
     from recjax.launch.job import Job, check_plan
+    from recjax.launch.package import Package
 
+    package = Package.at(FLAGS.package) if FLAGS.package else Package()
+    sys.path[:0] = package.import_paths
     if step in ("train", "run"):
         shared.require(FLAGS, "config", "workdir")
         job = Job(shared.load_config(FLAGS), FLAGS.data, FLAGS.workdir, tuple(FLAGS.train_flag))
+        package.require_classes(job.config)
         # The workers would refuse a wrong flag only once the slice is paid for.
         shared.parse(train.FLAGS, FLAGS.train_flag, train.__doc__)
         check_plan(job.config, slice_.spec.hardware, is_synthetic=job.is_synthetic)
         if FLAGS.spot and not (job.config.checkpoint.every or job.config.checkpoint.every_minutes):
             say("A preemption may lose the whole run. Add --set=checkpoint.every=STEPS")
+    if step in ("train", "install", "run"):
+        code = pack_code(FLAGS.source, package.contents())
     if step in ("install", "run", "logs", "stop"):
         slice_.require_ready()
     match step:
         case "train":
-            code = pack_code(FLAGS.source)
-            supervisor.train(slice_, code, job, max_restarts=FLAGS.max_restarts, keep=FLAGS.keep)
+            launch = supervisor.Supervisor(slice_, code, job, FLAGS.max_restarts, FLAGS.doctor)
+            launch.train(keep=FLAGS.keep)
         case "create":
             if FLAGS.config or FLAGS.set:
                 check_plan(shared.load_config(FLAGS), slice_.spec.hardware)
             slice_.create()
         case "install":
-            workers.install(slice_, pack_code(FLAGS.source))
+            workers.install(slice_, code)
         case "run":
-            workers.start(slice_, pack_code(FLAGS.source), job)
+            workers.start(slice_, code, job)
         case "status":
             found = slice_.find()
             if FLAGS.dry_run:
@@ -125,10 +137,10 @@ def _take(step: str, slice_: "Slice") -> None:
                 return
             print(f"{slice_} is {found.state}" if found else f"{slice_} does not exist")
             if found and found.phase == "ready":
-                print(workers.describe(workers.statuses(slice_)))
+                print(workers.describe(workers.statuses(slice_, need_all=False)))
         case "logs":
             if (worker := FLAGS.worker) is None:
-                worker = workers.reporting_worker(workers.statuses(slice_))
+                worker = workers.reporting_worker(workers.statuses(slice_, need_all=False))
             sys.stdout.buffer.write(workers.read_log(slice_, worker))
         case "stop":
             workers.stop(slice_)
