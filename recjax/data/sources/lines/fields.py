@@ -4,6 +4,8 @@ The CSV readers of Arrow and Polars know one of those forms at a time, take a sp
 for text, and let a stray quote swallow rows. So Polars is given the grammar instead.
 """
 
+import functools
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -45,9 +47,7 @@ def split(text: str, delimiter: str, quoted: bool) -> Rows:
     if len(delimiter.encode()) > 1:
         rows = split(text.replace(delimiter, STAND_IN), STAND_IN, quoted)
         return rows._replace(texts=rows.texts.str.replace_all(STAND_IN, delimiter, literal=True))
-    end = f"\\x{ord(delimiter):02x}"
-    space = "" if delimiter == " " else " *"
-    field = rf'{space}(?:(?:{_ESCAPED}|{_DOUBLED}){space}|(?:[^ "\n{end}][^\n{end}]*)?)'
+    field, end = _grammar(delimiter)
     texts = pl.Series([text + "\n"]).str.extract_all(rf"(?:{field}{end})*{field}\n|.*\n")[0]
     heights = texts.str.count_matches("\n", literal=True).cast(pl.Int64)
     texts = texts.str.strip_suffix("\n")
@@ -55,6 +55,25 @@ def split(text: str, delimiter: str, quoted: bool) -> Rows:
     malformed = fields.list.join("").str.len_bytes() != texts.str.len_bytes() + 1
     fields = fields.list.eval(pl.element().str.strip_suffix(delimiter))
     return Rows(texts, fields, malformed, heights.cum_sum() - heights)
+
+
+@functools.lru_cache(maxsize=64)
+def first_row(text: str, delimiter: str, quoted: bool) -> tuple[tuple[str, ...], int]:
+    """Returns the first row's fields and its number of lines, without Polars' fixed cost."""
+    if not quoted or '"' not in text:
+        return tuple(text.split(delimiter)), 1
+    (field, end), text = _grammar(STAND_IN), text.replace(delimiter, STAND_IN) + "\n"
+    row = re.match(rf"(?:(?>{field}{end}))*+{field}\n", text)
+    line = row[0][:-1] if row else text.partition("\n")[0]
+    texts = (each.strip(" ") for each in re.findall(f"({field}){end}", line + STAND_IN))
+    bare = (re.sub(r'["\\]"', '"', t[1:-1]) if t.startswith('"') else t for t in texts)
+    return tuple(t.replace(STAND_IN, delimiter) for t in bare), 1 + line.count("\n")
+
+
+def _grammar(delimiter: str) -> tuple[str, str]:
+    """Returns the patterns of a field and of the delimiter."""
+    end, space = f"\\x{ord(delimiter):02x}", "" if delimiter == " " else " *"
+    return rf'{space}(?:(?:{_ESCAPED}|{_DOUBLED}){space}|(?:[^ "\n{end}][^\n{end}]*)?)', end
 
 
 def unquote(fields: pl.Expr, delimiter: str) -> pl.Expr:

@@ -1,10 +1,7 @@
 """Reads the top of a CSV or TSV file: its delimiter, its columns' names and its first row."""
 
-import functools
 import re
 from collections.abc import Iterable
-
-import polars as pl
 
 from recjax.data.sources.chunk import WEIGHTS, File, Request
 from recjax.data.sources.lines import fields
@@ -20,17 +17,11 @@ class Top:
 
     def __init__(self, file: File, lines: list[bytes], request: Request) -> None:
         self._file, self._request, self._raw = file, request, lines
-        self._schema = schema = request.schema
+        self._schema = request.schema
         self._lines = [line.decode("utf-8-sig", "replace").rstrip("\r") for line in lines]
         self._filled = [i for i, line in enumerate(self._lines) if line.strip(" \t,;")]
         wanted = (n for n in request.columns if n not in request.keep and not n.endswith(WEIGHTS))
         self._wanted = _folded(wanted) - _folded(file.constants)
-        # The forms of a row without a header: whole, and less what a file need not hold.
-        self._forms = [
-            tuple(name for name in schema.columns if name.casefold() not in _folded([*a, *b]))
-            for a in ((), [schema.label], schema.training_columns)
-            for b in ((), file.constants)
-        ]
 
     def find(self) -> tuple[Header, int] | None:
         """Returns the header, and the number of the line at which rows start, if any has text."""
@@ -49,7 +40,8 @@ class Top:
             end = number + height
             return Header(delimiter, names, "\n".join(self._lines[number:end])), end
         for later in numbers[1 : 1 + _MAX_TITLE_LINES]:
-            if self._wanted and self._wanted <= _folded(self._split(later)[1]):
+            is_named = all(name in self._lines[later].casefold() for name in self._wanted)
+            if self._wanted and is_named and self._wanted <= _folded(self._split(later)[1]):
                 raise InputError(
                     f"{where} is not the header, which seems to be line {later + 1}. Pass over the "
                     f"lines above it with data.skip_lines = {later}."
@@ -100,16 +92,27 @@ class Top:
         )
 
     def _form(self, texts: tuple[str, ...]) -> tuple[str, ...]:
-        return next((form for form in self._forms if len(form) == len(texts)), ())
+        """Names the fields of a row without a header, which may lack what a file need not hold."""
+        for absent in ((), [self._schema.label], self._schema.training_columns):
+            for keys in (_folded(absent), _folded([*absent, *self._file.constants])):
+                form = tuple(name for name in self._schema.columns if name.casefold() not in keys)
+                if len(form) == len(texts):
+                    return form
+        return ()
 
     def _split(self, number: int) -> tuple[str, tuple[str, ...], int]:
         """Returns the delimiter that suits a row best, its fields, and how many lines it has."""
         text, schema = self._lines[number], self._schema
         if schema.quoted and text.count('"') % 2:
             text = "\n".join(self._lines[number:])
-        choices = [schema.delimiter] if schema.delimiter else "\t,;"
+        choices = (
+            [schema.delimiter] if schema.delimiter else [d for d in "\t,;" if d in text] or "\t"
+        )
         return max(
-            ((delimiter, *_first_row(text, delimiter, schema.quoted)) for delimiter in choices),
+            (
+                (delimiter, *fields.first_row(text, delimiter, schema.quoted))
+                for delimiter in choices
+            ),
             key=lambda row: (
                 len(self._wanted & _folded(row[1])),
                 len(row[1]) == len(schema.columns),
@@ -120,12 +123,3 @@ class Top:
 
 def _folded(names: Iterable[str]) -> set[str]:
     return {name.strip().casefold() for name in names}
-
-
-@functools.lru_cache(maxsize=64)
-def _first_row(text: str, delimiter: str, quoted: bool) -> tuple[tuple[str, ...], int]:
-    if not quoted or '"' not in text:
-        return tuple(text.split(delimiter)), 1
-    rows = fields.split(text, delimiter, quoted)
-    texts = pl.select(fields.unquote(pl.lit(rows.fields[0]), delimiter)).to_series()
-    return tuple(texts), 1 + rows.texts[0].count("\n")
