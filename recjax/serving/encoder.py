@@ -44,7 +44,7 @@ class Encoder:
         elif discovery.is_preprocessed(rows):
             yield from self._preprocessed(rows)
         else:
-            transform = self._transform_for(signature, encoded or not self._transform)
+            transform = self.transform_for(signature, encoded or not self._transform)
             if discovery.is_path(rows):
                 yield from transform.encode_chunks(rows)
             else:
@@ -60,7 +60,7 @@ class Encoder:
         with Loader(dataset, _PREPROCESSED_ROWS_PER_READ) as loader:
             yield from loader.batches()
 
-    def _transform_for(self, signature: Function, encoded: bool) -> Transform:
+    def transform_for(self, signature: Function, encoded: bool) -> Transform:
         """Returns a transform that needs only the columns that the signature reads."""
         if (key := (signature.name, encoded)) not in self._transforms:
             whole = self._transform

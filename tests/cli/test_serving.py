@@ -46,6 +46,35 @@ def test_predict_gives_the_trainers_scores_in_order(expected, tmp_path, capsys):
         assert "cache hit rate" in printed
 
 
+def test_kept_columns_are_no_formulas_and_unseen_values_are_counted(expected, tmp_path, capsys):
+    notes = ["=1+1", " @x", "-1.50", "-A1", "007", 'a,"b"\nc', None, "\t=1", "+1", "é"]
+    rows = pl.read_csv("rows.csv", infer_schema=False)[:10].with_columns(
+        pl.Series("=note", notes),
+        probability=pl.lit("old"),
+        city=pl.Series(["Bern"] * 7 + ["Oslo"] * 3),
+        user=pl.lit("new"),
+        tags=pl.lit("red|odd"),
+        strengths=pl.lit("1|2"),
+    )
+    (folder := tmp_path / "rows").mkdir()
+    pl.concat([rows] * 420).write_csv(folder / "a.csv")
+    rows.write_parquet(folder / "b.parquet")
+    flags = f"--input={folder}", f"--output={tmp_path / 'out.csv'}", "--keep==note"
+    assert run(["predict", "--model=model", *flags, "--keep=probability"]) == 0
+    found = pl.read_csv(tmp_path / "out.csv", infer_schema=False)
+    assert found.columns == ["'=note", "probability_input", "probability"]
+    safe = ["'=1+1", "' @x", "-1.50", "'-A1", "007", 'a,"b"\nc', None, "'\t=1", "+1", "é"]
+    assert found["'=note"].to_list() == safe * 421
+    scores = found["probability"].cast(pl.Float32).to_numpy().reshape(-1, 10)
+    assert_close(scores, np.tile(recjax.Predictor("model").predict(rows), (421, 1)))
+    assert capsys.readouterr().out.splitlines()[1:] == [
+        "9,683 of 16,840 values were unseen in training, or too rare:",
+        "  user: 4,210 of 4,210",
+        "  tags: 4,210 of 8,420",
+        "  city: 1,263 of 4,210",
+    ]
+
+
 def test_export_fills_a_store_and_prints_no_password(expected, tmp_path, capsys):
     model = f"--model={tmp_path / 'half'}"
     with RedisServer() as server:
@@ -91,6 +120,8 @@ def test_a_bad_row_leaves_the_output_as_it_was(expected, tmp_path, capsys):
         ("predict --model=model --input=. --output=rows.csv", "would replace"),
         ("predict --model=model --input=rows.csv --output=run", "not a regular file"),
         ("predict --model=model --input=rows.csv --output=new.parquet", "plain CSV"),
+        ("predict --model=model --input=rows.csv --output=new --keep=usr", "name in --keep"),
+        ("predict --model=model --input=data --output=new --keep=user", "is preprocessed"),
     ],
 )
 def test_a_mistake_gives_status_2_and_changes_nothing(expected, trained, capsys, command, message):

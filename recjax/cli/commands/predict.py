@@ -1,6 +1,6 @@
 """Score rows with an exported model.
 
-Usage: recjax predict --model=DIR --input=FILE --output=FILE.csv [--store=URL]
+Usage: recjax predict --model=DIR --input=FILE --output=FILE.csv [--keep=COLUMN]... [--store=URL]
 """
 
 from absl import flags
@@ -17,6 +17,7 @@ flags.DEFINE_string(
     FLAGS,
 )
 flags.DEFINE_string("output", None, "The CSV file, with a column for each output.", FLAGS)
+flags.DEFINE_multi_string("keep", [], "A column of the input to copy to the output.", FLAGS)
 flags.DEFINE_string("signature", None, "What to compute; by default the model's first.", FLAGS)
 flags.DEFINE_bool("encoded", False, "The input's columns are dense values and ids already.", FLAGS)
 flags.DEFINE_string("store", "memory", "memory, rocksdb:PATH or redis://HOST:PORT.", FLAGS)
@@ -28,16 +29,15 @@ def main(argv: list[str]) -> None:
     shared.require(FLAGS, "model", "input", "output")
     shared.start_devices(FLAGS)
 
-    from recjax.serving.csv_output import check_apart, write_outputs
-    from recjax.serving.predictor import Predictor
+    import jax
+
+    from recjax.serving.batch_scoring import score_to_csv
+    from recjax.serving.csv_output import check_apart
+    from recjax.serving.folder import Export
+    from recjax.serving.version import Settings, Version
 
     check_apart(FLAGS.input, FLAGS.output)
-    predictor = Predictor(FLAGS.model, store=FLAGS.store, cache_fraction=FLAGS.cache_fraction)
-    with predictor:
-        chunks = predictor.predict_chunks(
-            FLAGS.input, encoded=FLAGS.encoded, signature=FLAGS.signature
-        )
-        names = predictor.signatures[FLAGS.signature or next(iter(predictor.signatures))]
-        num_rows = write_outputs(FLAGS.output, names, chunks)
-        what = "probabilities" if names == ("probability",) else "rows"
-        print(f"Wrote {num_rows:,} {what} to {FLAGS.output}; {predictor.stats}")
+    settings = Settings(FLAGS.cache_fraction, None, 4096, 5.0, jax.local_devices()[0])
+    version = Version(Export.open(FLAGS.model), FLAGS.store, settings)
+    options = {"encoded": FLAGS.encoded, "signature": FLAGS.signature, "keep": FLAGS.keep}
+    print(score_to_csv(version, FLAGS.input, FLAGS.output, **options))
