@@ -1,0 +1,1 @@
+"""Drafts a first config from a sample of a table, for `recjax init`."""
