@@ -63,13 +63,7 @@ class Transform:
         side_tables: SideTables | None = None,
     ):
         self.side_tables = side_tables
-        self._content: dict[str, Any] = {
-            "schema": manifest.stated(schema),
-            "moments": dict(moments),
-            "vocabularies": checksum,
-        }
-        if side_tables:
-            self._content["side_tables"] = side_tables.sizes
+        self._whole_schema, self._moments, self._checksum = schema, dict(moments), checksum
         self._version = _FORMAT.version
         self._vocabularies = vocabularies
         numbers = {table: number for number, table in enumerate(schema.vocabularies)}
@@ -87,7 +81,7 @@ class Transform:
         self.layout = Layout(self.features, self.num_dense, schema=schema)
         self._parser = Parser(schema, self.side_tables)
         self._request = Request(schema, labelled=False)
-        parsed, moments = self._parser.layout, self._content["moments"]
+        parsed, moments = self._parser.layout, self._moments
         pairs = [moments.get(c.name, (0, 1)) if c.standardize else (0, 1) for c in schema.dense]
         self._means, self._scales = np.array(pairs, float).reshape(-1, 2).T[:, :, None]
         exact = [(i, column) for i, column in enumerate(schema.dense) if column.float64]
@@ -104,6 +98,12 @@ class Transform:
                 (first + i, slot.values.start + i, number) for i in range(column.bag_size)
             )
         self._lines = {encoding: np.array(found).T for encoding, found in lines.items()}
+
+    @functools.cached_property
+    def _content(self) -> dict[str, Any]:
+        content = {"moments": self._moments, "vocabularies": self._checksum}
+        joined = {"side_tables": self.side_tables.sizes} if self.side_tables else {}
+        return {"schema": manifest.stated(self._whole_schema)} | content | joined
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -245,7 +245,7 @@ class Transform:
             block.floats[-num_last:] = parsed.floats[-num_last:]
         if layout.group is not None:
             block.keys[layout.group] = parsed.keys[source.group]
-        if self._content["moments"]:
+        if self._moments:
             self._standardize(parsed, block.floats[1 : 1 + self.num_dense])
         step = max(_GROUP_VALUES // max(parsed.num_rows, 1), 1)
         for encoding, lines in self._lines.items():

@@ -1,5 +1,7 @@
 """Vectors, means, exact numbers, cut bags, and the row for unseen values."""
 
+import logging
+
 import numpy as np
 import polars as pl
 import pytest
@@ -136,3 +138,9 @@ def test_the_profile_and_the_count_of_unseen_values(tmp_path, monkeypatch):
     monkeypatch.setattr("recjax.data.preprocessing.profiling.SAMPLE_VALUES", 3)
     column = prepare(config, rows, tmp_path / "b", seed=0).profile.columns[2]
     assert (column.distinct, column.distinct_is_exact, column.unseen) == (2, False, None)
+
+
+def test_a_time_as_a_bare_dense_column_gets_a_warning(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("recjax"), "propagate", True)
+    data = fit(["2038-01-19 03:14:08"], tmp_path, dense=(Dense(("x",)),))
+    assert whole(data.train).dense == 2**31 and "Set standardize or log" in caplog.text

@@ -42,7 +42,8 @@ class DenseParser:
             clipped = filled(parsed, self._fill[at]).clip(self._low[at], self._high[at])
             with np.errstate(all="ignore"):
                 x = (clipped + log).astype(np.float32)
-                x[log[:, 0]] = np.log(x[log[:, 0]])  # In float32 it is ten times as fast.
+                logged = slice(None) if log.all() else log[:, 0]
+                x[logged] = np.log(x[logged])  # In float32 it is ten times as fast.
             if not (fits := np.isfinite(x)).all():
                 cause = "is too large for float32, or not above -1 for log (see clip_min, clip_max)"
                 cells.refuse(names, ~fits & ~parsed.missing, cause)

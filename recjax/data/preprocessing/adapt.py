@@ -13,6 +13,8 @@ from recjax.data.schema import DenseColumn, LabelColumn, Schema, SparseColumn
 from recjax.data.sources.chunk import WEIGHTS, Chunk, Piece, Request, warn_once
 
 _ROWS = 1000
+_LARGE = 2**24
+"""From here on float32 cannot hold every whole number."""
 
 
 def adapt(schema: Schema, request: Request, pieces: Sequence[Piece]) -> Schema:
@@ -68,9 +70,20 @@ def _dense(column: DenseColumn, first_rows: list[Cells]) -> tuple[DenseColumn, .
     arrays = [cells.chunk.columns[column.name] for cells in first_rows]
     lists = [a.value_lengths().drop_null() for a in arrays if isinstance(a, pa.LargeListArray)]
     if not lists:
+        _warn_of_large_numbers(column, arrays[0])
         return (column,)
     size = 1 + int(np.bincount(np.concatenate(lists), minlength=2)[1:].argmax())
     return column.elements(size) if size > 1 else (column,)
+
+
+def _warn_of_large_numbers(column: DenseColumn, array: pa.Array) -> None:
+    if column.log or column.standardize or column.clip_max is not None:
+        return
+    if (np.abs(values.numbers(array, ()).values) > _LARGE).any():
+        warn_once(
+            f"Dense column {column.name!r} has numbers above {_LARGE:,}, which a model learns "
+            "badly from. Set standardize or log for it; for a time, see time_parts too."
+        )
 
 
 def _has_soft_labels(schema: Schema, first_rows: list[Cells]) -> bool:

@@ -81,13 +81,26 @@ def keys_of(spill: Spill, slot: Slot, rows: np.ndarray | slice) -> np.ndarray:
 def _count(run: list[Placed], slot: Slot, path: str) -> int:
     """Writes a feature's distinct hashes, rising, and then their counts; returns how many."""
     parts = [keys_of(placed.spill, slot, placed.training()) for placed in run]
-    # Polars sorts, because NumPy's AVX-512 sort measured half as fast on an AMD EPYC.
-    keys = pl.Series(np.concatenate(parts)).sort(multithreaded=False).to_numpy()
+    keys = _sorted(np.concatenate(parts))
     starts = firsts(keys)
     hashes, counts = hashing.mix(keys[starts]), np.diff(starts, append=len(keys))
-    order = pl.Series(hashes).arg_sort().to_numpy()
-    np.stack([hashes[order], counts[order].astype(np.uint64)]).tofile(path)
-    return len(order)
+    # Most keys of a large vocabulary occur once, and placing the others beats an argsort of all.
+    ordered, repeated = _sorted(hashes), np.flatnonzero(counts > 1)
+    repeated = repeated[pl.Series(hashes[repeated]).arg_sort().to_numpy()]
+    ordered_counts = np.ones(len(ordered), np.uint64)
+    ordered_counts[ordered.searchsorted(hashes[repeated])] = counts[repeated]
+    _write(path, ordered, ordered_counts)
+    return len(ordered)
+
+
+def _sorted(keys: np.ndarray) -> np.ndarray:
+    # Polars sorts, because NumPy's AVX-512 sort measured half as fast on an AMD EPYC.
+    return pl.Series(keys).sort(multithreaded=False).to_numpy()
+
+
+def _write(path: str, hashes: np.ndarray, counts: np.ndarray) -> None:
+    with open(path, "wb") as file:
+        file.writelines(np.ascontiguousarray(each).data for each in (hashes, counts))
 
 
 def firsts(ordered: np.ndarray) -> np.ndarray:
@@ -104,12 +117,14 @@ def _merge(
         run = np.memmap(name, np.uint64, "r", shape=(2, size))
         start = run[0].searchsorted(np.uint64(bounds[0]))
         parts.append(np.array(run[:, start : run[0].searchsorted(np.uint64(bounds[1]), "right")]))
-    merged = np.concatenate(parts, axis=1)
-    hashes, counts = merged.take(merged[0].argsort(kind="stable"), axis=1)
-    starts = firsts(hashes)
-    hashes, counts = hashes[starts], np.add.reduceat(counts, starts)
+    hashes, counts = parts[0]
+    if len(parts) > 1:
+        merged = np.concatenate(parts, axis=1)
+        hashes, counts = merged.take(merged[0].argsort(kind="stable"), axis=1)
+        starts = firsts(hashes)
+        hashes, counts = hashes[starts], np.add.reduceat(counts, starts)
     frequent = counts >= threshold
-    np.stack([hashes[frequent], counts[frequent]]).tofile(path)
+    _write(path, hashes[frequent], counts[frequent])
     values, times = np.unique(counts[frequent], return_counts=True)
     return Part(path, dict(zip(values.tolist(), times.tolist(), strict=True)), len(hashes))
 

@@ -15,7 +15,7 @@ from recjax.data.preprocessing.workers import Workers
 from recjax.data.schema import MAX_VOCABULARY_SIZE, SideTable
 from recjax.data.sources.chunk import Chunk, Piece, Request, by_row
 from recjax.errors import InputError
-from recjax.storage import Path
+from recjax.storage import Path, commit_file
 
 
 def write(
@@ -38,28 +38,22 @@ def write(
     vocabulary.write(folder, zip(sizes, hashes, strict=True))
     keys = vocabulary.Vocabularies(folder, sizes)
     for number, (own_schema, parsed, _) in enumerate(tables):
-        parser = Parser(own_schema)
-        path = f"{workers.new_folder()}/records"
-        # Written out first, since a full disk would kill the writer of a sparse mapped file.
-        with open(path, "wb") as file:
+        parser, path = Parser(own_schema), side_tables.rows_file(folder, number)
+        # Zeros are written first, since a full disk would kill the writer of a sparse mapped file.
+        with commit_file(path) as file:
             for num_rows in (1, *(each.num_rows for each in parsed.spills)):
                 file.write(bytes(num_rows * parser.layout.record.itemsize))
         _put(path, np.zeros(1, int), _all_missing(parser), parser)
-        for each in parsed.spills:
-            block = each.block()
-            _put(
-                path,
-                keys.lookup(np.array([number]), block.keys[:1].astype(np.int64))[0],
-                block,
-                parser,
-            )
+        for block in map(spill.Spill.block, parsed.spills):
+            [ids] = keys.lookup(np.array([number]), block.keys[:1].astype(np.int64))
+            _put(path, ids, block, parser)
             workers.on_progress()
-        Path(path).rename(side_tables.rows_file(folder, number))
+        np.memmap(str(path), np.uint8, "r+").flush()
     return side_tables.SideTables(folder, schema, sizes), [parsed.tally for _, parsed, _ in tables]
 
 
-def _put(path: str, ids: np.ndarray, block: Block, parser: Parser) -> None:
-    records = np.memmap(path, parser.layout.record, "r+")
+def _put(path: Path, ids: np.ndarray, block: Block, parser: Parser) -> None:
+    records = np.memmap(str(path), parser.layout.record, "r+")
     for field, matrix in zip(Block._fields, block, strict=True):
         records[field][ids] = matrix.T
 

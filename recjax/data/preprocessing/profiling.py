@@ -1,6 +1,6 @@
 """Puts the profile together from what the steps have counted, and from the first rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -61,9 +61,12 @@ def assemble(
 
 
 def _sample(schema: Schema, rows: list[Placed], num_train: int) -> list[Sampled | None]:
-    layout, parts = ParsedLayout(schema), [(p.spill, p.rule.parts(p.spill)) for p in rows]
-    training = [(spill, np.flatnonzero(own == TRAIN)) for spill, own in parts]
-    held_out = [(spill, np.flatnonzero((own == EVAL) | (own == TEST))) for spill, own in parts]
+    def first_rows(*parts: int) -> _Rows:
+        own = (placed for placed in rows if any(placed.counts[part] for part in parts))
+        found = ((p.spill, np.flatnonzero(np.isin(p.rule.parts(p.spill), parts))) for p in own)
+        return list(_first(found, SAMPLE_VALUES))
+
+    layout, training, held_out = ParsedLayout(schema), first_rows(TRAIN), first_rows(EVAL, TEST)
     result: list[Sampled | None] = []
     for i, dense in enumerate(schema.dense):
         if dense.vector:
@@ -72,7 +75,7 @@ def _sample(schema: Schema, rows: list[Placed], num_train: int) -> list[Sampled 
         line = layout.exact.get(dense.name)
         values = [
             (spill.float_line(1 + i) if line is None else spill.key_line(line).view(float))[at]
-            for spill, at in _first(training, SAMPLE_VALUES)
+            for spill, at in training
         ]
         ordered = np.sort(np.concatenate(values))
         ordered = ordered[~np.isnan(ordered)]
@@ -90,11 +93,13 @@ def _sample(schema: Schema, rows: list[Placed], num_train: int) -> list[Sampled 
     return result
 
 
-def _first(rows: _Rows, limit: int) -> Iterator[tuple[Spill, np.ndarray]]:
+def _first(
+    rows: Iterable[tuple[Spill, np.ndarray]], limit: int
+) -> Iterator[tuple[Spill, np.ndarray]]:
     for spill, at in rows:
-        if len(at := at[:limit]):
-            limit -= len(at)
-            yield spill, at
+        yield spill, at[:limit]
+        if (limit := limit - len(at)) <= 0:
+            return
 
 
 def _keys(slot: Slot, rows: _Rows, limit: int) -> np.ndarray:
