@@ -15,7 +15,7 @@ from recjax.data import folders, synthetic
 from recjax.data.batch import Batch
 from recjax.data.config import DataConfig
 from recjax.data.loader import Dataset
-from recjax.data.parser import Parser
+from recjax.data.parser import Parser, side_tables
 from recjax.data.preprocessing import pipeline
 from recjax.data.preprocessing.workers import Workers
 from recjax.data.profile import Profile
@@ -195,7 +195,7 @@ def encode_dataset(
                 "other things. Give the raw data instead."
             )
     else:
-        found = discovery.find(source, Request(transform.schema))
+        found = side_tables.find_log(source, Request(transform.schema))
         name = manifest.digest([1, found.identity, transform.fingerprint, skip_bad_rows])
         folder, workers = Path(cache_dir) / name, Workers(DEFAULT_MEMORY, None, show_progress)
         arguments = transform, found, folder, workers, skip_bad_rows

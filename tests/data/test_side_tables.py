@@ -9,6 +9,7 @@ import recjax
 from recjax.data import Categorical, Cross, DataConfig, Dense, SideTable, Transform, prepare
 from recjax.errors import InputError
 from tests.data.samples import assert_same, whole
+from tests.storage import emulator
 
 ITEMS = pl.DataFrame(
     {
@@ -74,12 +75,23 @@ def test_a_moved_transform_needs_only_the_logs_columns(data, tmp_path):
     transform = Transform.load(shutil.move(tmp_path / "a", tmp_path / "b"))
     assert set(transform.schema.inputs) == {"price", "item", "user"}
     assert_same(transform.encode(LOG.to_dicts()), whole(data.train))
-    rows = recjax.data.encode_dataset(transform, LOG, tmp_path / "cache")
+    rows = recjax.data.encode_dataset(transform, write(tmp_path), tmp_path / "cache")
     assert_same(whole(rows), whole(data.train))
     path = tmp_path / "b/side_tables/rows-1.bin"
     path.write_bytes(path.read_bytes()[::-1])
     with pytest.raises(InputError, match=r"side tables in .* are damaged"):
         Transform.load(tmp_path / "b")
+
+
+def test_a_bucket_gives_the_same(data, tmp_path):
+    with emulator.serve(tmp_path) as bucket:
+        for path in write(tmp_path).iterdir():
+            bucket.put(f"raw/{path.name}", path.read_bytes())
+        found = prepare(CONFIG, f"{bucket.url}/raw", f"{bucket.url}/cache", seed=0)
+        assert found.fingerprint == data.fingerprint
+        assert_same(whole(found.train), whole(data.train))
+        assert_same(found.transform.encode(LOG), whole(data.train))
+        assert not [name for name in bucket.contents() if "_scratch" in name or "_unfin" in name]
 
 
 def test_a_view_asks_only_for_the_columns_of_its_features(data):

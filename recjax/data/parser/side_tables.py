@@ -4,9 +4,11 @@ A table's keys are a vocabulary, and a key's id is the number of its record in `
 A record holds the table's columns, parsed. Record 0, for unmatched keys, has every value missing.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +17,9 @@ from recjax.data.block import Block
 from recjax.data.parser.cells import Cells
 from recjax.data.parser.layout import ParsedLayout
 from recjax.data.schema import Schema, SideTable, SparseColumn
+from recjax.data.sources import discovery
 from recjax.data.sources.chunk import Request
+from recjax.errors import InputError
 from recjax.storage import Path
 
 FOLDER = "side_tables"
@@ -40,6 +44,16 @@ def request(schema: Schema, table: SideTable) -> Request:
         side_tables=(),
     )
     return Request(own, labelled=False, wanted=own.inputs)
+
+
+def find_log(source: Any, log: Request) -> discovery.Source:
+    """Finds rows for a fitted transform, whose side tables may still lie in the same folder."""
+    others: list[Path] = []
+    for table in log.schema.side_tables if discovery.is_path(source) else ():
+        with contextlib.suppress(InputError):
+            name = discovery.beside(source, table.data)
+            others += discovery.find(name, request(log.schema, table)).files
+    return discovery.find(source, log, exclude=others)
 
 
 def rows_file(folder: Path, number: int) -> Path:
