@@ -38,6 +38,16 @@ CASES = {
         "embeddings.features.history.combiner=none",
         *HASH,
     ),
+    # One case holds every further built-in model, since a case's cost is mostly not its model's.
+    "built_in": case(
+        "model.kind=tests.promises.models:AllBuiltIn",
+        "data.labels=[{column='label'}, {column='like'}, {column='stars', kind='numeric'}]",
+        "loss.labels={like={follows='label', weight=2}, stars={weight=0.1, huber_delta=1}}",
+        "optimizer.l2=0.01",
+        "optimizer.weight_decay=0.01",
+        "optimizer.learning_rate=0.03",
+        thorough=False,
+    ),
 }
 
 BASE = {

@@ -1,7 +1,12 @@
 """A user's model with a sequence, tied weights and a variable that is not trained."""
 
+import inspect
+import pkgutil
+
 import jax.numpy as jnp
 from flax import nnx
+
+from recjax.models import MODELS
 
 
 class LastSeen(nnx.Module):
@@ -19,3 +24,25 @@ class LastSeen(nnx.Module):
         match = history * self.of_item(activations["item"])
         count = weights.sum(axis=1, keepdims=True)
         return self.logit(jnp.concatenate([dense, activations["user"], match, count], axis=1))
+
+
+class AllBuiltIn(nnx.Module):
+    """The mean of all built-in models, each as small as it can be with all its kinds of layer."""
+
+    wide_by_default = "all"
+
+    def __init__(self, num_dense, feature_dims, *, wide, num_labels, rngs):
+        offered = {"wide": wide, "num_labels": num_labels, "dropout": 0.2, "batch_norm": True}
+        offered |= {"bottom": [4], "top": [1], "cross_layers": 1, "cross_rank": 2, "cin": [2]}
+        offered |= {"attention_layers": 1, "attention_dim": 4, "context1": ["user"]}
+        offered |= {"num_experts": 2, "num_levels": 1, "tower_hidden": [], "gate_hidden": []}
+        offered |= {name: [4] for name in ("hidden", "hidden1", "hidden2", "expert_hidden")}
+        self.models = nnx.List()
+        for kind in map(pkgutil.resolve_name, MODELS.values()):
+            known = offered.keys() & inspect.signature(kind.__init__).parameters.keys()
+            self.models.append(
+                kind(num_dense, feature_dims, rngs=rngs, **{name: offered[name] for name in known})
+            )
+
+    def __call__(self, dense, activations):
+        return sum(model(dense, activations) for model in self.models) / len(self.models)
