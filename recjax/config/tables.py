@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from recjax.config.optimizers import OptimizerConfig, TableOptimizerConfig
 from recjax.config.schedule import ScheduleConfig
 from recjax.data.schema import SparseColumn
+from recjax.embeddings.rules import SGD
 from recjax.embeddings.specs import Combiner, Eviction, FeatureSpec, TableKind, TableSpec, tables_of
 from recjax.errors import InputError, suggest
 from recjax.tasks.task import WIDE, DataSpec, Task
@@ -17,7 +18,13 @@ from recjax.tasks.task import WIDE, DataSpec, Task
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TableConfig:
-    """Settings for one table, or for the wide ones, that replace those of `[embeddings]`."""
+    """Settings for one table, or for the wide ones, that replace those of `[embeddings]`.
+
+    Attributes:
+        frozen: Whether training leaves its rows as they start.
+        init_from: A file, folder or glob whose rows hold a key and the vector that it starts with.
+        init_columns: The names of those two columns.
+    """
 
     dim: PositiveInt | None = None
     combiner: Combiner | None = None
@@ -28,6 +35,15 @@ class TableConfig:
     expire_after: PositiveInt | None = None
     max_rows: PositiveInt | None = None
     eviction: Eviction | None = None
+    frozen: bool | None = None
+    init_from: str | None = None
+    init_columns: tuple[str, str] = ("key", "vector")
+
+    def __post_init__(self) -> None:
+        if self.frozen and self.optimizer:
+            raise InputError("A frozen table has no optimizer. Remove one of the two.")
+        if not self.init_from and self.init_columns != TableConfig.init_columns:
+            raise InputError("init_columns names the columns of init_from; set that too.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,7 +69,7 @@ class EmbeddingsConfig:
         max_rows: By default the feature's `max_vocabulary_size`.
         cache_fraction: As in `plan_tables`.
         offload_dir: Keeps offloaded rows on disk there, not in memory.
-        wide: For all wide tables, which have width 1 and start at 0 unless stated.
+        wide: For all wide tables, which have a column a label and start at 0 unless stated.
         tables: For single tables, by name.
         features: For single features, by name.
     """
@@ -76,6 +92,8 @@ class EmbeddingsConfig:
     features: Mapping[str, FeatureConfig] = dataclasses.field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
+        if self.wide.init_from:
+            raise InputError("init_from is for one table: set it in embeddings.tables.")
         if "://" in (self.offload_dir or ""):
             raise InputError("embeddings.offload_dir must be a folder on a local disk.")
         if self.offload_dir is not None and self.cache_fraction == 1:
@@ -87,7 +105,6 @@ class EmbeddingsConfig:
         return self.kind == "hash"
 
 
-_WIDE_DEFAULTS = TableConfig(dim=1, init_scale=0.0)
 _HASH_KEYS = ("initial_rows", "admit_after", "expire_after", "max_rows", "eviction")
 _DEFAULT_INITIAL_ROWS = 2**14
 
@@ -104,6 +121,7 @@ def feature_specs(
     """Returns the task's lookups, with the tables that the config describes."""
     # The first of the features that share a table decides its form.
     column_of = {data.features[c.name].table or c.name: c for c in reversed(columns)}
+    wide_defaults = TableConfig(dim=len(data.labels), init_scale=0.0)
 
     @functools.cache
     def spec(name: str) -> FeatureSpec:
@@ -115,9 +133,9 @@ def feature_specs(
             )
         feature, suffix = data.features[source], name.removeprefix(source)
         table_name = feature.table or source
-        settings = {f.name: getattr(config, f.name) for f in dataclasses.fields(TableConfig)}
+        settings = {f.name: getattr(config, f.name, None) for f in dataclasses.fields(TableConfig)}
         for layer in (
-            *((_WIDE_DEFAULTS, config.wide) if suffix else ()),
+            *((wide_defaults, config.wide) if suffix else ()),
             config.tables.get(table_name + suffix, TableConfig()),
             config.features.get(name, FeatureConfig()),
         ):
@@ -129,7 +147,7 @@ def feature_specs(
             table_name + suffix,
             **form,
             embedding_dim=settings["dim"],
-            optimizer=rule(settings["optimizer"] or optimizer),
+            optimizer=SGD(0) if settings["frozen"] else rule(settings["optimizer"] or optimizer),
             init_scale=settings["init_scale"],
         )
         return FeatureSpec(
