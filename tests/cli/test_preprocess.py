@@ -1,9 +1,10 @@
 import json
 import os
-import signal
+from unittest import mock
 
 import pytest
 
+from recjax.cli.endings import Terminated
 from recjax.cli.main import run
 from recjax.data import store
 from tests.data import samples
@@ -27,13 +28,9 @@ def test_preprocess_reports_mistakes_and_its_result(tmp_path, capsys):
 
 
 def test_sigterm_leaves_no_scratch_files(tmp_path, monkeypatch):
-    def terminate_and_write(*arguments, write=store.write_listing):
-        signal.raise_signal(signal.SIGTERM)
-        write(*arguments)
-
-    monkeypatch.setattr(store, "write_listing", terminate_and_write)
+    monkeypatch.setattr(store, "write_listing", mock.Mock(side_effect=Terminated))
     source = samples.write(tmp_path / "raw.tsv", samples.criteo_rows(14))
-    with pytest.raises(SystemExit, match="143"):
+    with pytest.raises(Terminated):
         run(["preprocess", *CONFIG, f"--data={source}", f"--output={tmp_path / 'out'}"])
     assert os.listdir(tmp_path) == ["raw.tsv"]
 

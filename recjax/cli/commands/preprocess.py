@@ -4,9 +4,6 @@ Usage: recjax preprocess --config=NAME|FILE --data=PATH --output=DIR [--memory=2
            [--scheduler=ADDRESS] [--scratch=DIR] [--set KEY=VALUE]...
 """
 
-import signal
-import sys
-
 from absl import flags
 
 from recjax.cli import flags as shared
@@ -27,22 +24,17 @@ def main(argv: list[str]) -> None:
 
     from recjax.data import preprocess
 
-    # By default SIGTERM would end the process at once, and leave its scratch files behind.
-    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    try:
-        data = preprocess(
-            config.data,
-            FLAGS.data,
-            FLAGS.output,
-            seed=config.seed,
-            raw_keys=config.embeddings.raw_keys,
-            memory=FLAGS.memory,
-            scheduler=FLAGS.scheduler,
-            scratch=FLAGS.scratch,
-            show_progress=True,
-        )
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    data = preprocess(
+        config.data,
+        FLAGS.data,
+        FLAGS.output,
+        seed=config.seed,
+        raw_keys=config.embeddings.raw_keys,
+        memory=FLAGS.memory,
+        scheduler=FLAGS.scheduler,
+        scratch=FLAGS.scratch,
+        show_progress=True,
+    )
     if data.num_skipped:
         print(f"Bad rows left out: {data.num_skipped:,}")
     train, held_out = f"{data.train.num_rows:,} training", data.eval.num_rows if data.eval else 0
