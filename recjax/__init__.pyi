@@ -31,8 +31,9 @@ from .embeddings.specs import FeatureSpec as FeatureSpec
 from .embeddings.specs import TableSpec as TableSpec
 from .errors import InputError as InputError
 from .errors import TransientError as TransientError
-from .exporting.writer import export as export
+from .exporting.runs import export as export
 from .exporting.writer import export_model as export_model
+from .exporting.writer import fold_export as fold_export
 from .models.autoint import AutoInt as AutoInt
 from .models.dcn import DLRMDCNv2 as DLRMDCNv2
 from .models.dcn import ParallelDCNv2 as ParallelDCNv2

@@ -73,7 +73,8 @@ def trace(
         raise InputError("The model holds the EmbeddingCollection. Export only its dense part.")
     model = nnx.clone(model)
     model.eval()
-    graph, params, others = nnx.split(model, nnx.Param, ...)
+    # Batch statistics count as weights, so that a later checkpoint has the same program.
+    graph, params, others = nnx.split(model, nnx.Not(nnx.RngState), ...)
     leaves, structure = jax.tree_util.tree_flatten_with_path(jax.device_get(params))
     others = jax.device_get(others)
     weights = {
@@ -110,7 +111,7 @@ def trace(
         function = jax.vmap(of_one, in_axes=(None, 0, 0, 0))
         width = num_dense if signature.dense else 0
         try:
-            with _without_source_locations():
+            with without_source_locations():
                 exported = dense_model.for_any_batch(
                     function, list(weights.values()), width, own, sequences, platforms
                 )
@@ -135,8 +136,8 @@ def _served(name: str, output: jax.Array) -> jax.Array:
 
 
 @contextlib.contextmanager
-def _without_source_locations() -> Iterator[None]:
-    """Keeps the paths of the exporting machine out of the program."""
+def without_source_locations() -> Iterator[None]:
+    """Keeps the files and lines of their callers out of the programs that are traced."""
     name = "jax_traceback_in_locations_limit"
     before = getattr(jax.config, name)
     jax.config.update(name, 0)

@@ -2,65 +2,57 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, get_args
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Self, get_args
 
-import numpy as np
 from flax import nnx
 
-from recjax.config.loading import config_to_dict
 from recjax.data import Transform
 from recjax.embeddings.collection import EmbeddingCollection
 from recjax.embeddings.specs import FeatureSpec, tables_of
 from recjax.errors import InputError, suggest
 from recjax.exporting import programs
+from recjax.exporting.tables import StoredTable, write_changes, write_whole
 from recjax.serving import folder, key_index, records
-from recjax.serving.folder import Contents, Input, Lookup, Table
+from recjax.serving.folder import Contents, Export, Input, Lookup, Parent, Table
 from recjax.serving.records import DType
 from recjax.sharding.hosts import is_first_host
 from recjax.storage import Path, check_free, commit_folder
-from recjax.tasks.rehearsal import signatures_of
 from recjax.tasks.task import Signature
-from recjax.training.resume.trained_run import load_run
-from recjax.training.workdir import Step
 
 _PARTS = (folder.MANIFEST, "dense", "tables", "index", folder.TRANSFORM)
 
 
-def export(
-    workdir: str | os.PathLike[str],
-    output: str | os.PathLike[str],
-    *,
-    dtype: DType = "float32",
-    step: Step = None,
-    model: Any = None,
-    task: Any = None,
-) -> Contents | None:
-    """Exports a checkpoint of a work folder, as `export_model` does. Call it on every host.
+class Target(NamedTuple):
+    """Where an export goes, and for a delta the export that it stands on."""
 
-    Args:
-        step: A number or `"best"`; by default the latest.
-        model: What `train` was given in another process, if that cannot be imported; like `task`.
+    path: Path
+    dtype: DType
+    parent: Export | None
 
-    Returns:
-        On the first host, what the export's manifest holds.
-    """
-    path = _check_request(output, dtype)
-    run = load_run(workdir, step=step, model=model, task=task)
-    blueprint, config, embed = run.blueprint, run.blueprint.config, run.state.embed
-    schema = run.transform.schema if run.transform else config.data.schema()
-    return _write(
-        path,
-        embed,
-        run.state.model,
-        signatures_of(blueprint.task, blueprint.data, embed.features),
-        [column.name for column in schema.dense],
-        [feature.name for feature in blueprint.features if feature.weighted],
-        run.transform,
-        dtype,
-        config_to_dict(config)["model"],
-    )
+    @classmethod
+    def check(
+        cls,
+        output: str | os.PathLike[str],
+        dtype: DType | None,
+        since: str | os.PathLike[str] | None,
+    ) -> Self:
+        """Raises what can be known before the model is loaded."""
+        if dtype not in (None, *get_args(DType)):
+            raise InputError(f"There is no dtype {dtype!r}. {suggest(str(dtype), get_args(DType))}")
+        if is_first_host():
+            check_free(Path(output), _PARTS)
+        if since is None:
+            return cls(Path(output), dtype or "float32", None)
+        parent = Export.open(since).chain[-1]
+        if dtype not in (None, parent.contents.dtype):
+            raise InputError(
+                f"{since} holds {parent.contents.dtype} rows, so a delta cannot hold {dtype}. "
+                "Export the model in full."
+            )
+        return cls(Path(output), parent.contents.dtype, parent)
 
 
 def export_model(
@@ -72,7 +64,8 @@ def export_model(
     dense_columns: Sequence[str] = (),
     weighted: Collection[str] = (),
     signatures: Mapping[str, Signature] = programs.ONE_LOGIT,
-    dtype: DType = "float32",
+    dtype: DType | None = None,
+    since: str | os.PathLike[str] | None = None,
 ) -> None:
     """Writes tables and a dense model for `Predictor`, a chunk at a time.
 
@@ -87,9 +80,11 @@ def export_model(
         weighted: Without a transform, the ids that come with weights.
         signatures: What is served. By default `model(dense, activations)` gives `[batch]` or
             `[batch, 1]` logits, which are served as probabilities.
-        dtype: Of the tables: `float32`, `float16`, or `int8` with a scale per row.
+        dtype: Of the tables: `float32` by default, `float16`, or `int8` with a scale per row.
+        since: An earlier export. The new one is then a delta, which stands on it, has its dtype,
+            and holds only the rows that changed or came and the keys that went.
     """
-    path = _check_request(output, dtype)
+    target = Target.check(output, dtype, since)
     if transform and (dense_columns or weighted):
         raise InputError("The transform says what the inputs are; drop dense_columns and weighted.")
     if transform:
@@ -102,64 +97,121 @@ def export_model(
             raise InputError(
                 f"weighted names {name!r}, which no feature reads. {suggest(name, names)}"
             )
-    _write(path, embed, model, signatures, dense_columns, weighted, transform, dtype, None)
+    write(target, embed, model, signatures, dense_columns, weighted, transform)
 
 
-def _write(
-    path: Path,
+def write(
+    target: Target,
     embed: EmbeddingCollection,
     model: nnx.Module,
     signatures: Mapping[str, Signature],
     dense_columns: Sequence[str],
     weighted: Collection[str],
     transform: Transform | None,
-    dtype: DType,
-    settings: Mapping[str, Any] | None,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    step: int | None = None,
+    metrics: Mapping[str, float | None] | None = None,
 ) -> Contents | None:
+    """Writes an export, and on the first host returns what its manifest holds."""
+    path, dtype, parent = target
     features = _read_by(signatures, embed.features)
     inputs = _inputs(features, transform, weighted)
     specs = sorted(tables_of(features).values(), key=lambda spec: spec.embedding_dim)
-    tables = tuple(
+    tables = [
         Table(s.name, f"tables/{i}", embed.num_rows(s.name), s.embedding_dim, s.kind == "hash")
         for i, s in enumerate(specs)
-    )
+    ]
+    if parent:
+        _check_same_tables(parent, tables)
     lookups = tuple(Lookup(f.name, f.ids_key, f.table.name, f.combiner) for f in features)
     shapes = folder.activation_shapes(lookups, inputs, tables)
     traced = programs.trace(model, signatures, len(dense_columns), shapes)
+
+    def write_table(index: int, table: Table) -> Table:
+        chunks = (
+            (keys, records.encode(rows, dtype, table.name))
+            for keys, rows in embed.stream_rows(table.name)
+        )
+        if not is_first_host():  # Every host takes part in reading the rows.
+            for _ in chunks:
+                pass
+            return table
+        if parent:
+            return write_changes(path, table, dtype, chunks, StoredTable(parent, index))
+        return write_whole(path, table, dtype, chunks)
+
     with commit_folder(path, _PARTS) if is_first_host() else contextlib.nullcontext():
-        # Every host reads the rows, and from this one line: a program records its callers, and
-        # hosts whose programs differ wait for each other for ever.
-        for table in tables:
-            with _table_writer(path / table.folder, table, dtype) as write:
-                for keys, rows in embed.stream_rows(table.name):
-                    write(keys, rows)
+        # Hosts whose programs differ, if only in their callers, wait for each other for ever.
+        with programs.without_source_locations():
+            written = tuple(write_table(*each) for each in enumerate(tables))
         if not is_first_host():
             return None
-        program = traced.write(path, settings)
-        if hashed := [table for table in tables if table.hashed]:
-            key_index.write(path, hashed)
-        files = {
-            f"{part}/{file.name}": folder.checksum(file)
-            for part in ("dense", *(table.folder for table in tables), *["index"] * bool(hashed))
-            for file in sorted((path / part).iterdir())
-        }
-        if transform:
-            transform.save(path / folder.TRANSFORM)
-        fingerprint = transform.fingerprint if transform else None
-        entries = tuple(entry for entry, _ in traced.functions)
         contents = Contents(
             dtype,
             tuple(dense_columns),
             inputs,
-            tables,
+            written,
             lookups,
-            program,
-            fingerprint,
-            files,
-            entries,
+            traced.write(path, settings),
+            transform.fingerprint if transform else None,
+            files={},
+            signatures=tuple(entry for entry, _ in traced.functions),
+            step=step,
+            metrics=metrics or {},
+            parent=Parent.of(parent, path) if parent else None,
         )
-        folder.FORMAT.write(path / folder.MANIFEST, dataclasses.asdict(contents))
+        is_inherited = parent and parent.contents.transform == contents.transform
+        return _finish(path, contents, None if is_inherited else transform)
+
+
+def fold_export(model: str | os.PathLike[str], output: str | os.PathLike[str]) -> Contents:
+    """Writes a delta and the exports that it stands on as one full export, which needs none."""
+    source, path = Export.open(model), Path(output)
+    if source.parent is None:
+        raise InputError(f"{source.path} is a full export already. Copy its folder instead.")
+    contents, tables = source.contents, []
+    with commit_folder(path, _PARTS):
+        for index, table in enumerate(contents.tables):
+            whole = Table(table.name, table.folder, table.size, table.dim, table.hashed)
+            chunks = StoredTable(source, index).chunks()
+            tables.append(write_whole(path, whole, contents.dtype, chunks))
+        (path / "dense").mkdir()
+        for name in (name for name in contents.files if name.startswith("dense/")):
+            (path / name).write_bytes(source.file(name).read_bytes())
+        folded = dataclasses.replace(contents, tables=tuple(tables), parent=None)
+        return _finish(path, folded, source.load_transform())
+
+
+def _finish(path: Path, contents: Contents, transform: Transform | None) -> Contents:
+    """Adds the index, the transform and the manifest to the tables and the dense model."""
+    hashed = [table for table in contents.tables if table.hashed and not contents.parent]
+    if hashed:
+        key_index.write(path, hashed)
+    files = {
+        f"{part}/{file.name}": folder.checksum(file)
+        for part in ("dense", *(t.folder for t in contents.tables), *["index"] * bool(hashed))
+        for file in sorted((path / part).iterdir())
+    }
+    if transform:
+        transform.save(path / folder.TRANSFORM)
+    contents = dataclasses.replace(contents, files=files)
+    folder.FORMAT.write(path / folder.MANIFEST, dataclasses.asdict(contents))
     return contents
+
+
+def _check_same_tables(parent: Export, tables: Sequence[Table]) -> None:
+    def show(table: Table | None) -> str:
+        if table is None:
+            return "no table"
+        return f"the {'hash ' * table.hashed}table {table.name!r} of width {table.dim}"
+
+    for then, now in itertools.zip_longest(parent.contents.tables, tables):
+        if show(then) != show(now):
+            raise InputError(
+                f"{parent.path} has {show(then)} where this model has {show(now)}, so there is no "
+                "delta between them. Export the model in full."
+            )
 
 
 def _read_by(
@@ -178,15 +230,6 @@ def _read_by(
                 )
             read.add(feature)
     return [feature for feature in features if feature.name in read]
-
-
-def _check_request(output: str | os.PathLike[str], dtype: str) -> Path:
-    if dtype not in get_args(DType):
-        raise InputError(f"There is no dtype {dtype!r}. {suggest(str(dtype), get_args(DType))}")
-    path = Path(output)
-    if is_first_host():
-        check_free(path, _PARTS)
-    return path
 
 
 def _inputs(
@@ -212,32 +255,3 @@ def _inputs(
             )
         inputs[name] = Input(name, encoded[name].bag_size, encoded[name].weighted)
     return tuple(inputs.values())
-
-
-@contextlib.contextmanager
-def _table_writer(
-    path: Path, table: Table, dtype: DType
-) -> Iterator[Callable[[np.ndarray, np.ndarray], None]]:
-    """Yields a function that appends keys and their rows, on the first host."""
-    if not is_first_host():
-        yield lambda keys, rows: None
-        return
-    path.mkdir()
-    kind, counts = records.record_type(dtype, table.dim), []
-    with contextlib.ExitStack() as stack:
-        fields = {"keys": np.dtype("<i8")} | {name: kind[name] for name in kind.names or ()}
-        files = {
-            name: stack.enter_context(
-                folder.start_array(path / f"{name}.npy", each.base, (table.num_rows, *each.shape))
-            )
-            for name, each in fields.items()
-        }
-
-        def write(keys: np.ndarray, rows: np.ndarray) -> None:
-            encoded = records.encode(rows, dtype, table.name)
-            for name, file in files.items():
-                file.write((keys.astype("<i8") if name == "keys" else encoded[name]).tobytes())
-            counts.append(len(keys))
-
-        yield write
-    assert sum(counts) == table.num_rows

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,9 @@ from recjax.data.string_keys import as_keys
 from recjax.embeddings.bags import NO_ID, Bags
 from recjax.embeddings.pooling import Ids
 from recjax.errors import InputError
+from recjax.serving.deltas import Changes
 from recjax.serving.folder import Export, Input, Lookup
-from recjax.serving.key_index import KeyIndex
+from recjax.serving.key_index import UNKNOWN, KeyIndex
 
 ABSENT = -2
 """The row of a place in a bag that holds no id."""
@@ -26,29 +27,35 @@ class Group:
     """The tables of one width, whose rows are numbered through and share a cache.
 
     Attributes:
-        first_row: The store's number of its row 0.
         lines: Its part of the matrix of rows.
         lookups: Each with its bag size, in the order of the lines.
     """
 
     dim: int
-    first_row: int
     num_rows: int
     lines: slice
     lookups: tuple[tuple[Lookup, int], ...]
 
 
 class Addresser:
-    """Makes `int64[lines, batch]` matrices of rows, a line for each place in each lookup's bag."""
+    """Makes `int64[lines, batch]` matrices of rows, a line for each place in each lookup's bag.
 
-    def __init__(self, export: Export) -> None:
-        contents = export.contents
+    Args:
+        changes: What the export's chain of deltas has changed, by table.
+        index: That of the chain's full export, if it has been opened.
+    """
+
+    def __init__(
+        self, export: Export, changes: Mapping[str, Changes], index: KeyIndex | None = None
+    ) -> None:
+        full = export.chain[0]
+        contents = dataclasses.replace(export.contents, tables=full.contents.tables)
         self._inputs = contents.inputs
         sizes = {each.name: each.bag_size for each in self._inputs}
         starts = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0), strict=False))
         self._input_lines = [slice(starts[name], starts[name] + sizes[name]) for name in sizes]
         tables = {table.name: table for table in contents.tables}
-        firsts = dict(zip(tables, export.first_rows.tolist(), strict=False))
+        firsts = dict(zip(tables, full.first_rows.tolist(), strict=False))
 
         self.groups: list[Group] = []
         self._lookups: list[Lookup] = []
@@ -65,11 +72,19 @@ class Addresser:
                 offsets += [firsts[lookup.table] - firsts[names[0]]] * size
                 self._lookups += [lookup] * size
             num_rows, lines = sum(tables[n].num_rows for n in names), slice(start, len(sources))
-            self.groups.append(Group(dim, firsts[names[0]], num_rows, lines, tuple(lookups)))
+            self.groups.append(Group(dim, num_rows, lines, tuple(lookups)))
 
         self._sources, self._offsets = np.array(sources), np.array(offsets)[:, None]
         of_line = [tables[lookup.table] for lookup in self._lookups]
-        self._limits = np.array([table.num_rows for table in of_line], np.uint64)[:, None]
+        limits = {
+            now.name: then.num_rows if then.hashed else now.size
+            for then, now in zip(contents.tables, export.contents.tables, strict=True)
+        }
+        self._limits = np.array([limits[table.name] for table in of_line], np.uint64)[:, None]
+        names_of_lines = np.array([table.name for table in of_line])
+        self._changes = {
+            name: (np.flatnonzero(names_of_lines == name), each) for name, each in changes.items()
+        }
         hashed = [table for table in contents.tables if table.hashed]
         self._hash_lines = np.flatnonzero([table.hashed for table in of_line])
         self._hash_tables = np.array([hashed.index(table) for table in of_line if table.hashed])
@@ -80,7 +95,7 @@ class Addresser:
             each.name: () if each.bag_size > 1 else _KEYS if each.name in self._keyed else _IDS
             for each in self._inputs
         }
-        self._index = KeyIndex(export) if hashed else None
+        self.index = index or (KeyIndex(full) if hashed else None)
 
     def rows(
         self, ids: Ids, batch_size: int, unread: Collection[str] = ()
@@ -100,27 +115,45 @@ class Addresser:
             absent = weights = None
         else:
             rows, absent, weights = self._stack(ids, batch_size)
-        if self._index:
+        keys = [rows[lines] for lines, _ in self._changes.values()]
+        absent = self._locate(rows, absent)
+        for own, (lines, changes) in zip(keys, self._changes.values(), strict=True):
+            rows[lines] = changes.apply(own, rows[lines])
+        if absent is not None:
+            np.putmask(rows, absent, ABSENT)
+        return rows, weights
+
+    def rows_of(self, table: str, keys: np.ndarray) -> np.ndarray:
+        """Returns the rows of one table's keys, or `UNKNOWN`."""
+        line = [lookup.table for lookup in self._lookups].index(table)
+        rows = keys
+        if self.index and not self._is_static[line, 0]:
+            rows = self.index.find(self._hash_tables[self._hash_lines == line], keys[None])[0]
+        is_inside = rows.view(np.uint64) < self._limits[line]
+        rows = np.where(is_inside, rows + self._offsets[line], UNKNOWN)
+        return self._changes[table][1].apply(keys, rows) if table in self._changes else rows
+
+    def _locate(self, rows: np.ndarray, absent: np.ndarray | None) -> np.ndarray | None:
+        """Turns ids into the full export's rows, in place. Returns the places that hold no id."""
+        if self.index:
             # A few lines at a time, so that the search's temporaries stay in the processor's cache.
-            step = max(2**15 // max(batch_size, 1), 1)
+            step = max(2**15 // max(rows.shape[1], 1), 1)
             for start in range(0, len(self._hash_lines), step):
                 lines, tables = (
                     a[start : start + step] for a in (self._hash_lines, self._hash_tables)
                 )
-                rows[lines] = self._index.find(tables, rows[lines])
+                rows[lines] = self.index.find(tables, rows[lines])
         outside = rows.view(np.uint64) >= self._limits
         if absent is None and not outside.any():
             rows += self._offsets
-            return rows, weights
+            return None
         wrong = outside & self._is_static
         if wrong.any():
             absent = (rows == NO_ID) if absent is None else absent | (rows == NO_ID)
             self._refuse(rows, wrong & ~absent)
         rows += self._offsets
         rows |= -outside.view(np.int8)  # `UNKNOWN` is all ones, and this does not branch.
-        if absent is not None:
-            np.putmask(rows, absent, ABSENT)
-        return rows, weights
+        return absent
 
     def _stack(self, ids: Ids, batch_size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         """Returns the ids, the places that hold none, and any weights, as `[lines, batch]`."""

@@ -18,11 +18,11 @@ from recjax.embeddings.planning import needs_packing
 from recjax.errors import InputError
 from recjax.serving import records
 from recjax.serving.addresses import Group
-from recjax.serving.errors import LostRowsError
+from recjax.serving.deltas import Layer, Layers
+from recjax.serving.folder import Export
 from recjax.serving.key_index import UNKNOWN
 from recjax.serving.programs import Programs, padded_size, padded_sizes
 from recjax.serving.slots import FIRST_SLOT, MISS, SlotMap
-from recjax.serving.stores.interface import Reader
 
 _MAX_BACKGROUND_FETCHES = 64
 _FEWEST_ROWS_WRITTEN = 64
@@ -76,7 +76,8 @@ class GroupCache:
     ) -> None:
         capacity = math.ceil(fraction * group.num_rows)
         num_lines = group.lines.stop - group.lines.start
-        self.max_misses = min(max(group.num_rows, 1), max_batch_size * num_lines)
+        self._max_lookups = max_batch_size * num_lines
+        self.max_misses = min(2 * group.num_rows + 1, self._max_lookups)  # Deltas may add rows.
         self.num_slots = FIRST_SLOT + capacity + self.max_misses
         if self.num_slots >= 2**31:
             raise InputError(f"A cache of {capacity:,} rows is too large. Lower cache_fraction.")
@@ -93,6 +94,10 @@ class GroupCache:
             return jax.jit(layout.write, donate_argnums=0).lower(array, slots, vectors)
 
         self.writers = Programs(lower)
+
+    def has_room_for(self, num_rows: int) -> bool:
+        """Returns whether any request fits if the group has so many rows."""
+        return min(num_rows, self._max_lookups) <= self.max_misses
 
     def write_size(self, count: int) -> int:
         return padded_size(max(count, _FEWEST_ROWS_WRITTEN), self.max_misses)
@@ -116,23 +121,21 @@ class Cache:
     """
 
     def __init__(
-        self,
-        parts: Sequence[GroupCache],
-        reader: Reader,
-        dtype: records.DType,
-        hit_rate_threshold: float | None,
+        self, parts: Sequence[GroupCache], layers: Layers, hit_rate_threshold: float | None
     ) -> None:
-        self.parts = parts
+        self.parts, self.layers = parts, layers
         self.stats = CacheStats()
-        self._reader, self._threshold = reader, hit_rate_threshold
-        self._types = [records.record_type(dtype, part.group.dim) for part in parts]
+        self._threshold = hit_rate_threshold
         self._lock = threading.Lock()
         self._fetcher = ThreadPoolExecutor(1, thread_name_prefix="recjax-fetch")
         self._fetch_permits = threading.Semaphore(_MAX_BACKGROUND_FETCHES)
         self._fetch_failed = False
 
     def run(
-        self, rows: np.ndarray, start: Callable[[list[jax.Array], np.ndarray], Result]
+        self,
+        rows: np.ndarray,
+        start: Callable[[list[jax.Array], np.ndarray], Result],
+        layers: Sequence[Layer],
     ) -> Result:
         """Returns `start(arrays, slots)`, called while each of `rows` is in its slot.
 
@@ -140,13 +143,14 @@ class Cache:
             rows: `int64[lines, batch]`, from an `Addresser`.
             start: Starts a computation on the groups' arrays, and does not wait for it. It may
                 keep `slots`, which no one changes.
+            layers: Those that the rows are in, which a fetch in the background keeps open.
         """
         slots = np.empty(rows.shape, np.int32)
         with self._lock:
             for part in self.parts:
                 part.slots.find(rows[part.group.lines], out=slots[part.group.lines])
             num_misses = slots.size - int(np.count_nonzero(slots))
-            if not num_misses or self._defaults(rows, slots, num_misses):
+            if not num_misses or self._defaults(rows, slots, num_misses, layers):
                 started = start([part.array for part in self.parts], slots)
                 self._count(rows, slots, num_misses, num_misses)  # While the device works.
                 return started
@@ -171,15 +175,36 @@ class Cache:
             for size in padded_sizes(most):
                 part.writers[part.write_size(size)]
 
-    def close(self) -> None:
-        """Closes the store, after any fetches that are under way."""
-        try:
-            self._fetcher.submit(self._reader.close)
-        except RuntimeError:  # Python is exiting, and has waited for the fetches.
-            self._reader.close()
-        self._fetcher.shutdown(wait=False)
+    def load(self, export: Export) -> list[Layer]:
+        """Returns the layers of an export, whose rows the cache can hold from then on."""
+        layers = self.layers.load(export)
+        with self._lock:
+            for part in self.parts:
+                part.slots.allow(self.layers.num_rows[part.group.dim])
+        return layers
 
-    def _defaults(self, rows: np.ndarray, slots: np.ndarray, num_misses: int) -> bool:
+    def replace(self, dim: int, old: np.ndarray, new: np.ndarray) -> None:
+        """Puts each `new` row in the place of its `old` row, where that is cached."""
+        (part,) = (each for each in self.parts if each.group.dim == dim)
+        with self._lock:
+            is_cached = (part.slots.find(old) >= FIRST_SLOT) & (part.slots.find(new) == MISS)
+        order = new[is_cached].argsort()
+        old, new = old[is_cached][order], new[is_cached][order]
+        # A size that is compiled already, and small enough not to hold requests up.
+        size = max(list(part.writers), default=part.write_size(len(new)))
+        for start in range(0, len(new), size):
+            own = slice(start, start + size)
+            wanted = {each.group.dim: new[:0] for each in self.parts} | {dim: new[own]}
+            vectors, slots = np.zeros((size, dim), np.float32), np.full(size, -1, np.int32)
+            vectors[: len(new[own])] = records.decode(self.layers.read(wanted)[dim])
+            writer = part.writers[size]
+            with self._lock:
+                slots[: len(new[own])] = part.slots.hand_over(old[own], new[own])
+                part.array = writer(part.array, slots, vectors)
+
+    def _defaults(
+        self, rows: np.ndarray, slots: np.ndarray, num_misses: int, layers: Sequence[Layer]
+    ) -> bool:
         """Returns whether the misses may stay zeros, and if so has them fetched afterwards."""
         if self._threshold is None or self._fetch_failed:
             return False
@@ -187,7 +212,7 @@ class Cache:
         if num_hits / (num_hits + num_misses) < self._threshold:
             return False
         if permitted := self._fetch_permits.acquire(blocking=False):
-            self._fetcher.submit(self._fetch_behind, rows, slots)
+            self._fetcher.submit(self._fetch_behind, rows, slots, layers)
         return permitted
 
     def _count(self, rows: np.ndarray, slots: np.ndarray, misses: int, defaulted: int) -> None:
@@ -216,25 +241,19 @@ class Cache:
 
     def _fetch(self, misses: Sequence[_Misses]) -> list[np.ndarray | None]:
         """Returns each group's missed vectors, padded for `write`, from one read of the store."""
-        wanted = [m.rows + part.group.first_row for part, m in zip(self.parts, misses, strict=True)]
-        data, offset = self._reader.read(np.concatenate(wanted)), 0
-        expected = sum(len(w) * kind.itemsize for w, kind in zip(wanted, self._types, strict=True))
-        if len(data) != expected:
-            raise LostRowsError(
-                f"The store gave {len(data):,} bytes for rows of {expected:,}. Fill it again."
-            )
+        wanted = {p.group.dim: each.rows for p, each in zip(self.parts, misses, strict=True)}
+        found = self.layers.read(wanted)
         vectors: list[np.ndarray | None] = []
-        for part, kind, count in zip(self.parts, self._types, map(len, wanted), strict=True):
+        for part, count in zip(self.parts, map(len, wanted.values()), strict=True):
             padded = None
             if count:
                 padded = np.zeros((part.write_size(count), part.group.dim), np.float32)
-                padded[:count] = records.decode(np.frombuffer(data, kind, count, offset))
-                offset += count * kind.itemsize
+                padded[:count] = records.decode(found[part.group.dim])
                 part.writers[len(padded)]  # Any compiling is done here, outside the lock.
             vectors.append(padded)
         return vectors
 
-    def _fetch_behind(self, rows: np.ndarray, slots: np.ndarray) -> None:
+    def _fetch_behind(self, rows: np.ndarray, slots: np.ndarray, _: Sequence[Layer]) -> None:
         try:
             misses = [_misses(rows[p.group.lines], slots[p.group.lines]) for p in self.parts]
             vectors = self._fetch(misses)

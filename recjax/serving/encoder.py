@@ -20,9 +20,12 @@ _PREPROCESSED_ROWS_PER_READ = 2**15
 class Encoder:
     """Reads raw rows with an export's transform, and encoded ones as they are."""
 
-    def __init__(self, export: Export) -> None:
-        self._transform = export.load_transform()
-        self._contents = export.contents
+    def __init__(self, export: Export, before: "Encoder | None" = None) -> None:
+        is_loaded = before and before._contents.transform == export.contents.transform
+        self._transform: Transform | None = (
+            before._transform if before and is_loaded else export.load_transform()
+        )
+        self._contents: Contents = export.contents
         self._transforms: dict[tuple[str, bool], Transform] = {}
 
     def samples(
@@ -78,7 +81,7 @@ def _schema_of_ids(contents: Contents) -> Schema:
     sparse = []
     for each in contents.inputs:
         own = [tables[lookup.table] for lookup in contents.lookups if lookup.input == each.name]
-        limit = min((table.num_rows for table in own if not table.hashed), default=None)
+        limit = min((table.size for table in own if not table.hashed), default=None)
         sparse.append(
             SparseColumn(
                 each.name,

@@ -7,6 +7,7 @@ import hashlib
 import io
 import itertools
 import os
+import posixpath
 from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any, Self
 
@@ -50,13 +51,26 @@ class Input:
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """One table, whose arrays are in `folder`. If it is not `hashed`, its keys are 0, 1, 2..."""
+    """One table, whose arrays are in `folder`. If it is not `hashed`, its keys are 0, 1, 2...
+
+    Attributes:
+        num_rows: Those that this export holds.
+        num_removed: In a delta, the keys that went.
+        rows_in_chain: In a delta, the rows that the table has once it is applied.
+    """
 
     name: str
     folder: str
     num_rows: int
     dim: int
     hashed: bool
+    num_removed: int = 0
+    rows_in_chain: int | None = None
+
+    @property
+    def size(self) -> int:
+        """The number of rows that the model has."""
+        return self.num_rows if self.rows_in_chain is None else self.rows_in_chain
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,6 +132,33 @@ class Program:
 
 
 @dataclasses.dataclass(frozen=True)
+class Parent:
+    """The export that a delta stands on. Its `path` is relative to the delta's, where it can be."""
+
+    path: str
+    fingerprint: str
+
+    @classmethod
+    def of(cls, parent: "Export", delta: Path) -> Self:
+        (root, path), (own_root, own) = _split(parent.path), _split(delta)
+        relative = posixpath.relpath(path, own) if root == own_root else root + path
+        return cls(relative, parent.fingerprint)
+
+    def folder(self, delta: Path) -> Path:
+        root, own = _split(delta)
+        is_whole = is_bucket(self.path) or posixpath.isabs(self.path)
+        return Path(self.path if is_whole else root + posixpath.normpath(f"{own}/{self.path}"))
+
+
+def _split(path: Path) -> tuple[str, str]:
+    """Returns a path's bucket, or "" for the disk, and the absolute path in that."""
+    if not is_bucket(path):
+        return "", os.path.realpath(path)
+    scheme, _, bucket, *names = str(path).split("/")
+    return f"{scheme}//{bucket}", "/" + "/".join(names)
+
+
+@dataclasses.dataclass(frozen=True)
 class Contents:
     """The fields of the manifest.
 
@@ -127,6 +168,8 @@ class Contents:
         transform: Its fingerprint, if there is one.
         files: The SHA-256 of each file outside the transform, by path.
         signatures: The first is the default.
+        step: That of the checkpoint, if it came from a run; `metrics` are its held-out figures.
+        parent: Set in a delta. That has no transform of its own if its parent has the same.
     """
 
     dtype: records.DType
@@ -138,6 +181,9 @@ class Contents:
     transform: str | None
     files: Mapping[str, str]
     signatures: tuple[Function, ...]
+    step: int | None = None
+    metrics: Mapping[str, float | None] = dataclasses.field(default_factory=dict)
+    parent: Parent | None = None
 
     def signature(self, name: str | None) -> Function:
         """Returns the signature of this name, or for `None` the default."""
@@ -195,7 +241,34 @@ class Export:
         """Names this model's rows in a store. It changes with any key, value or the transform."""
         contents = self.contents
         files = {name: sha for name, sha in contents.files.items() if name.startswith("tables/")}
-        return manifest.digest([self.version, files, contents.transform])
+        parent = [contents.parent.fingerprint] if contents.parent else []
+        return manifest.digest([self.version, files, contents.transform, *parent])
+
+    @functools.cached_property
+    def parent(self) -> "Export | None":
+        """The export that this one stands on, if it is a delta."""
+        if (named := self.contents.parent) is None:
+            return None
+        path = named.folder(self.path)
+        if not (path / MANIFEST).exists():
+            raise InputError(
+                f"{self.path} is a delta, and its base {path} is missing. Put that export back."
+            )
+        parent = Export.open(path, verify=self.verify)
+        if parent.fingerprint != named.fingerprint:
+            raise InputError(
+                f"{self.path} is a delta, and {path} is not its base: that had the fingerprint "
+                f"{named.fingerprint}, not {parent.fingerprint}. Put that export back."
+            )
+        return parent
+
+    @property
+    def chain(self) -> "list[Export]":
+        """The full export, and then each delta up to this one."""
+        chain: list[Export] = [self]
+        while parent := chain[-1].parent:
+            chain.append(parent)
+        return chain[::-1]
 
     @functools.cached_property
     def first_rows(self) -> np.ndarray:
@@ -207,9 +280,12 @@ class Export:
         """Returns the encoder of raw rows, if the model was exported with one."""
         if self.contents.transform is None:
             return None
-        transform = Transform.load(self.path / TRANSFORM, verify=self.verify)
+        owner: Export = self
+        while owner.parent and owner.parent.contents.transform == self.contents.transform:
+            owner = owner.parent
+        transform = Transform.load(owner.path / TRANSFORM, verify=self.verify)
         if transform.fingerprint != self.contents.transform:
-            raise InputError(f"{self.path / TRANSFORM} is another model's. Copy the export again.")
+            raise InputError(f"{owner.path / TRANSFORM} is another model's. Copy the export again.")
         return transform
 
     def file(self, name: str) -> Path:

@@ -114,17 +114,19 @@ class Predictor:
 
         The new version is loaded, and compiled for the sizes in use, while the old one serves. A
         request is answered by the version that it began with. After an error the old one stays.
+        Within a chain of deltas, forward or back, the cache stays warm.
         """
         with self._publishing:
             store = self._store if store is None else store
-            sizes = self._current().compiled_sizes
-            version = self._load(model, store)
-            version.compile(sizes)
+            before = self._current()
+            version = self._load(model, store, before if store == self._store else None)
+            version.compile(before.compiled_sizes)
+            version.take_over_from(before)
             self._version, self._store = version, store
 
     @property
     def stats(self) -> CacheStats:
-        """The cache's counts since this version was published."""
+        """The cache's counts. They start anew when `publish` leaves a chain of deltas."""
         return self._current().cache.stats
 
     def close(self) -> None:
@@ -138,8 +140,10 @@ class Predictor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _load(self, model: str | os.PathLike[str], store: str) -> Version:
-        return Version(Export.open(model, verify=self._verify), store, self._settings)
+    def _load(
+        self, model: str | os.PathLike[str], store: str, before: Version | None = None
+    ) -> Version:
+        return Version(Export.open(model, verify=self._verify), store, self._settings, before)
 
     def _current(self) -> Version:
         if (version := self._version) is None:

@@ -22,12 +22,32 @@ class SlotMap:
 
     def __init__(self, num_rows: int, capacity: int) -> None:
         self.end = FIRST_SLOT + capacity
-        self._slots = np.zeros(num_rows + 2, np.int32)  # The system commits only touched pages.
-        self._slots[[UNKNOWN, ABSENT]] = ABSENT_SLOT  # Training too leaves unknown keys out.
+        self._slots = np.zeros(2, np.int32)
+        self.allow(num_rows)
         self._rows = np.zeros(self.end, np.int64)
         self._heat = np.zeros(self.end, np.float32)
         self._pins = np.zeros(self.end, np.int32)
         self._first_free, self._hand = FIRST_SLOT, 0
+
+    def allow(self, num_rows: int) -> None:
+        """Makes room for rows numbered up to `num_rows`."""
+        if num_rows + 2 > len(self._slots) or len(self._slots) == 2:
+            slots = np.zeros(2 * num_rows + 3, np.int32)  # The system commits only touched pages.
+            held = np.flatnonzero(self._slots[:-2])
+            slots[held] = self._slots[held]
+            slots[[UNKNOWN, ABSENT]] = ABSENT_SLOT  # Training too leaves unknown keys out.
+            self._slots = slots
+
+    def hand_over(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        """Gives each `new` row its `old` row's slot, if that is cached and no request needs it.
+
+        Returns those slots, and -1 for the other rows. The caller writes the vectors.
+        """
+        slots = self.find(old)
+        moves = (slots >= FIRST_SLOT) & (self._pins[slots] == 0) & (self.find(new) == MISS)
+        self._slots[old[moves]] = MISS
+        self._slots[new[moves]], self._rows[slots[moves]] = slots[moves], new[moves]
+        return np.where(moves, slots, -1)
 
     def find(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """Returns each row's `int32` slot, or `MISS`."""

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import weakref
 from collections.abc import Iterable, Iterator
 
 import jax
@@ -17,11 +16,11 @@ from recjax.serving import dense as dense_model
 from recjax.serving import scoring
 from recjax.serving.addresses import Addresser
 from recjax.serving.cache import Cache, GroupCache
+from recjax.serving.deltas import Layers, changed_keys
 from recjax.serving.encoder import Encoder
 from recjax.serving.folder import Export, Function
 from recjax.serving.programs import Programs, padded_size
 from recjax.serving.slots import ABSENT_SLOT
-from recjax.serving.stores.selection import open_reader
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,32 +45,73 @@ class Settings:
 
 
 class Version:
-    """Scores encoded samples. Its store is closed when the last request lets go of it."""
+    """Scores encoded samples. Its store is closed when the last request lets go of it.
 
-    def __init__(self, export: Export, store: str, settings: Settings) -> None:
-        self.export = export
-        self.encoder = Encoder(export)
-        self._addresser = Addresser(export)
-        self._max_batch_size, device = settings.max_batch_size, settings.device
-        contents = export.contents
+    Args:
+        before: The version that this one follows, on the same store. If a chain of deltas links
+            the two, they share their cache, and whatever else is the same.
+    """
+
+    def __init__(
+        self, export: Export, store: str, settings: Settings, before: "Version | None" = None
+    ) -> None:
+        self.export, contents, device = export, export.contents, settings.device
+        self._max_batch_size = settings.max_batch_size
+        before = before if before and before._can_share_with(export) else None
         self._weights = jax.device_put(list(dense_model.load_weights(export).values()), device)
-        functions = {
-            each.name: dense_model.load(export, each, self._weights) for each in contents.signatures
-        }
         self._unread = {
             signature.name: [
                 each.name for each in set(contents.inputs) - set(contents.inputs_of(signature))
             ]
             for signature in contents.signatures
         }
-        parts = [
-            GroupCache(group, settings.cache_fraction, self._max_batch_size, device)
-            for group in self._addresser.groups
-        ]
-        reader = open_reader(export, store, settings.timeout_s)
-        self.cache = Cache(parts, reader, export.contents.dtype, settings.hit_rate_threshold)
-        weakref.finalize(self, self.cache.close).atexit = False
+        self.encoder: Encoder = Encoder(export, before.encoder if before else None)
+        if before:
+            self.cache: Cache = before.cache
+            self._layers = self.cache.load(export)
+            self._addresser: Addresser = Addresser(
+                export, self._layers[-1].changes, before._addresser.index
+            )
+        else:
+            layers = Layers(store, settings.timeout_s, contents.dtype)
+            self._layers = layers.load(export)
+            self._addresser = Addresser(export, self._layers[-1].changes)
+            parts = [
+                GroupCache(group, settings.cache_fraction, self._max_batch_size, device)
+                for group in self._addresser.groups
+            ]
+            self.cache = Cache(parts, layers, settings.hit_rate_threshold)
+            self.cache.load(export)
+        is_compiled = before and _programs_of(before.export) == _programs_of(export)
+        self._programs: Programs = (
+            before._programs if before and is_compiled else self._define(device)
+        )
 
+    def take_over_from(self, before: "Version") -> None:
+        """Replaces the cached rows of `before` by their successors, if the cache is shared."""
+        for table in self.export.contents.tables if self.cache is before.cache else ():
+            keys = changed_keys(before._layers, self._layers, table.name)
+            old, new = (each._addresser.rows_of(table.name, keys) for each in (before, self))
+            self.cache.replace(table.dim, old, new)
+
+    def _can_share_with(self, export: Export) -> bool:
+        ours, theirs = self.export.contents, export.contents
+        return (
+            self.export.fingerprint != export.fingerprint  # That is done to open the store anew.
+            and self.export.chain[0].fingerprint == export.chain[0].fingerprint
+            and (ours.inputs, ours.lookups) == (theirs.inputs, theirs.lookups)
+            and all(
+                part.has_room_for(sum(t.size for t in theirs.tables if t.dim == part.group.dim))
+                for part in self.cache.parts
+            )
+        )
+
+    def _define(self, device: jax.Device) -> Programs:
+        contents, parts = self.export.contents, self.cache.parts
+        functions = {
+            each.name: dense_model.load(self.export, each, self._weights)
+            for each in contents.signatures
+        }
         groups = [scoring.CachedGroup(part.group, part.layout, part.num_slots) for part in parts]
         num_lines = groups[-1].group.lines.stop
         constant = self._weights, [part.described for part in parts]
@@ -98,7 +138,7 @@ class Version:
                 jax.ShapeDtypeStruct((num_lines, size), jnp.float32) if weighted else None,
             )
 
-        self._programs = Programs(lower)
+        return Programs(lower)
 
     @property
     def compiled_sizes(self) -> list[int]:
@@ -154,7 +194,7 @@ class Version:
                     _padded(dense[part].T, size, 0).T,
                     None if weights is None else _padded(weights[:, part], size, 0),
                 )
-                yield self.cache.run(rows[:, part], call), count
+                yield self.cache.run(rows[:, part], call, self._layers), count
 
     def _start(
         self,
@@ -167,6 +207,12 @@ class Version:
         if slots.shape[1] < len(dense):
             slots = _padded(slots, len(dense), ABSENT_SLOT)
         return program(self._weights, arrays, dense, slots, weights)
+
+
+def _programs_of(export: Export) -> list[object]:
+    """Returns what the compiled programs depend on, beside the cache."""
+    contents = export.contents
+    return [contents.dense, *((each, contents.files[each.file]) for each in contents.signatures)]
 
 
 def _padded(matrix: np.ndarray, num_columns: int, value: int) -> np.ndarray:

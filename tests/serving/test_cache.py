@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from recjax import StoreUnavailableError
+from recjax.serving import records
 from recjax.serving.addresses import ABSENT, Group
 from recjax.serving.cache import Cache, CacheStats, GroupCache
 from recjax.serving.key_index import UNKNOWN
@@ -21,28 +22,28 @@ class Rows:
         self.reading, self.may_answer = threading.Event(), threading.Event()
         self.may_answer.set()
 
-    def read(self, rows):
+    def read(self, wanted):
+        rows = wanted[1]
         self.reads.append(rows.tolist())
         if 99 in rows:
             self.reading.set()
             assert self.may_answer.wait(600)
         if self.is_down:
             raise StoreUnavailableError("down")
-        return (rows + 1).astype("<f4").tobytes()
-
-    def close(self):
-        pass
+        return (
+            {1: records.encode(np.float32(rows + 1)[:, None], "float32", "t")} if len(rows) else {}
+        )
 
 
 def make_cache(fraction, threshold=None):
-    store, group = Rows(), Group(dim=1, first_row=0, num_rows=100, lines=slice(0, 1), lookups=())
+    store, group = Rows(), Group(dim=1, num_rows=100, lines=slice(0, 1), lookups=())
     part = GroupCache(group, fraction, 64, jax.devices()[0])
-    return Cache([part], store, "float32", threshold), store
+    return Cache([part], store, threshold), store
 
 
 def look_up(cache, rows):
     return cache.run(
-        np.array([rows]), lambda arrays, slots: np.array(arrays[0])[slots[0], 0].tolist()
+        np.array([rows]), lambda arrays, slots: np.array(arrays[0])[slots[0], 0].tolist(), []
     )
 
 
@@ -136,12 +137,3 @@ def test_the_hit_rate_nears_the_best_and_follows_a_change(size):
         requests = rng.choice(names, (max(4000 // size, 60), size), p=shares)
         rates = [admit(slots, rows) for rows in requests]
         assert np.mean(rates[len(rates) // 2 :]) > 0.85 * shares[:100].sum()
-
-
-def test_it_closes_while_python_exits():
-    closed = []
-    cache, store = make_cache(0.1)
-    store.close = lambda: closed.append(True)
-    cache._fetcher.shutdown()  # Python stops executors before it runs `atexit` functions.
-    cache.close()
-    assert closed

@@ -188,3 +188,18 @@ def test_mistakes_are_explained(trained, tmp_path):
             recjax.export_model(
                 tmp_path, trained.embed, model, **{"dense_columns": DENSE} | options
             )
+
+
+def test_a_run_records_its_step_and_warns_of_a_better_one(tmp_path, caplog):
+    settings = "train.steps=4", "checkpoint.every=2", "eval.every=2", "eval.max_batches=1"
+    recjax.train(recjax.load_config("demo", settings), "synthetic", run := tmp_path / "run")
+    lines = [*map(json.loads, (run / "metrics.jsonl").read_text().splitlines())]
+    for line in lines:
+        line["auc"] = {2: 0.716, 4: 0.642}[line["step"]]
+    (run / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    last = recjax.export(run, tmp_path / "last")
+    assert (last.step, last.metrics["auc"]) == (4, 0.642)
+    assert "4, whose auc is 0.6420. Step 2 is kept too, and has 0.7160" in caplog.text
+    caplog.clear()
+    best = recjax.export(run, tmp_path / "best", step=2, since=tmp_path / "last")
+    assert (best.step, best.parent.path, caplog.text) == (2, "../last", "")

@@ -53,7 +53,7 @@ def test_a_later_release_with_a_new_field_serves_it_from_a_store_filled_before(
     store = f"rocksdb:{tmp_path}"
     recjax.fill_store(STORED / "model", store)
     later = dataclasses.make_dataclass(
-        "Contents", [("colour", str)], bases=(folder.Contents,), frozen=True
+        "Contents", [("colour", str)], bases=(folder.Contents,), frozen=True, kw_only=True
     )
     upgrades = [*folder.FORMAT.upgrades, lambda content: content | {"colour": "red"}]
     monkeypatch.setattr(folder, "Contents", later)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from recjax.errors import InputError
+from recjax.serving.errors import StoreError
 from recjax.serving.folder import Export
 from recjax.serving.records import record_type
 from recjax.serving.stores.interface import Reader, Store, row_keys
@@ -49,15 +50,28 @@ def fill_store(model: str | os.PathLike[str], store: str) -> None:
     """Copies an export's rows into a store, beside any other models', a chunk at a time.
 
     Predictors can open the model there once all rows are written. Filling again is safe, also
-    while the model is served, and restores lost rows. `memory` needs no filling.
+    while the model is served, and restores lost rows. `memory` needs no filling. Of the
+    exports that a delta stands on, only those that the store lacks are copied.
     """
-    export = Export.open(model)
+    *earlier, export = Export.open(model).chain
     if found := find_store(store):
-        found.fill(export, _chunks(export, MemoryReader(export)))
+        for each in [*(each for each in earlier if not _holds(found, each)), export]:
+            found.fill(each, _chunks(each, MemoryReader(each)))
+
+
+def _holds(store: Store, export: Export) -> bool:
+    try:
+        store.open(export).close()
+    except StoreError:  # If the store is down, filling it says so.
+        return False
+    return True
 
 
 def remove_from_store(model: str | os.PathLike[str], store: str) -> None:
-    """Deletes an export's rows from a store. Only the export's manifest is needed."""
+    """Deletes an export's rows from a store. Only the export's manifest is needed.
+
+    The deltas that stand on it need its rows, so remove those first.
+    """
     if (found := find_store(store)) is None:
         raise InputError("The memory store is the export itself. Delete its folder instead.")
     found.remove(Export.open(model))
