@@ -74,7 +74,8 @@ def trace(
     model = nnx.clone(model)
     model.eval()
     # Batch statistics count as weights, so that a later checkpoint has the same program.
-    graph, params, others = nnx.split(model, nnx.Not(nnx.RngState), ...)
+    graph, state = nnx.split(model)
+    params, others = nnx.split_state(state, nnx.Not(nnx.RngState), ...)
     leaves, structure = jax.tree_util.tree_flatten_with_path(jax.device_get(params))
     others = jax.device_get(others)
     weights = {

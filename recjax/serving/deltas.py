@@ -101,7 +101,8 @@ class Layers:
     def _add(self, export: Export, before: Layer | None) -> Layer:
         reader = open_reader(export, self._store, self._timeout_s)
         spans: dict[int, range] = {}
-        offsets, changes = {}, dict(before.changes if before else {})
+        offsets: dict[int, int] = {}
+        changes = dict(before.changes if before else {})
         for table, first in zip(export.contents.tables, export.first_rows.tolist(), strict=False):
             start = self.num_rows.get(table.dim, 0)
             self.num_rows[table.dim] = stop = start + table.num_rows

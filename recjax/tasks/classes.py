@@ -106,9 +106,8 @@ def checked_settings(
     annotations = get_type_hints(constructor, include_extras=True) if settings else {}
     for name in settings.keys() & own.keys():
         # Inside a list, any annotation accepts the config that lets a union hold classes.
-        adapter: Any = pydantic.TypeAdapter(
-            GenericAlias(list, annotations.get(name, Any)), config={"arbitrary_types_allowed": True}
-        )
+        listed: Any = GenericAlias(list, annotations.get(name, Any))
+        adapter = pydantic.TypeAdapter(listed, config={"arbitrary_types_allowed": True})
         try:
             (checked[name],) = adapter.validate_json(json.dumps([settings[name]]), strict=True)
         except pydantic.ValidationError as error:

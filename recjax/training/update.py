@@ -33,7 +33,8 @@ def take_step(
     embed = state.embed
     step_key = jax.random.fold_in(jax.random.key(np.uint32(seed)), state.row_optimizer.step[...])
     # The buffers are what a call changes by itself, such as batch statistics and random streams.
-    graph, params, buffers = nnx.split(state.model, nnx.Param, ...)
+    graph, variables = nnx.split(state.model)
+    params, buffers = nnx.split_state(variables, nnx.Param, ...)
 
     def differentiate(buffers: Any, part: Batch, key: jax.Array) -> tuple[Any, ...]:
         def loss_fn(params: Any, vectors: Any) -> tuple[jax.Array, Any]:

@@ -62,9 +62,7 @@ def main(argv: list[str]) -> None:
         changed, went = (
             sum(getattr(t, key) for t in written.tables) for key in ("num_rows", "num_removed")
         )
-        print(
-            f"It is a delta on {FLAGS.since}: {changed:,} rows are new or changed, and {went:,} went"
-        )
+        print(f"It is a delta on {FLAGS.since}: {changed:,} rows are new or changed; {went:,} went")
     if FLAGS.store is not None:
         try:
             _fill(FLAGS.output, FLAGS.store)
