@@ -388,6 +388,8 @@ def _check_names(schema: Schema) -> None:
                 f"uses. {suggest(name, schema.feature_columns)}"
             )
     for table in schema.side_tables:
+        if table.skip_lines < 0:
+            raise InputError(f"Side table {table.data} has skip_lines below 0.")
         if not table.columns or table.key in table.columns:
             raise InputError(f"Side table {table.data} needs columns, which leave out its key.")
         for column in schema.sparse:

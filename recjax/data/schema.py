@@ -179,6 +179,7 @@ class SideTable:
         on: The log's column that holds the key, if that has another name.
         header: All its columns in order, for a text file without a header.
         delimiter: Of a text file, if it is not that of `[data]`.
+        skip_lines: Lines to pass over at the top of a text file.
     """
 
     data: str
@@ -187,6 +188,7 @@ class SideTable:
     on: str | None = None
     header: tuple[str, ...] = ()
     delimiter: str | None = None
+    skip_lines: int = 0
 
     @property
     def log_column(self) -> str:

@@ -140,7 +140,9 @@ def test_the_profile_and_the_count_of_unseen_values(tmp_path, monkeypatch):
     assert (column.distinct, column.distinct_is_exact, column.unseen) == (2, False, None)
 
 
-def test_a_time_as_a_bare_dense_column_gets_a_warning(tmp_path, caplog, monkeypatch):
+def test_times_that_would_mislead_a_model_get_a_warning(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("recjax"), "propagate", True)
     data = fit(["2038-01-19 03:14:08"], tmp_path, dense=(Dense(("x",)),))
     assert whole(data.train).dense == 2**31 and "Set standardize or log" in caplog.text
+    fit([20240501], tmp_path, categorical=(Categorical(("x",), time_parts=("weekday",)),))
+    assert "lying in 1970 to 1972" in caplog.text

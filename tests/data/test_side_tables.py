@@ -107,6 +107,18 @@ def test_a_view_asks_only_for_the_columns_of_its_features(data):
         assert_same(batch.dense, full.dense[:, : 4 * dense])
 
 
+def test_a_table_from_a_spreadsheet(data, tmp_path):
+    raw = write(tmp_path)
+    (raw / "users.dat").write_text("Our users\nUser;Age;City\n1;25;Oslo\n;;\n2;61;Lima\n;;\n")
+    users = SideTable("users.dat", "user", ("age", "city"))
+    config = dataclasses.replace(FLAT, side_tables=(TABLES[0], users))
+    with pytest.raises(InputError, match="the side table's skip_lines = 1"):
+        prepare(config, raw, tmp_path / "cache", seed=0)
+    users = dataclasses.replace(users, skip_lines=1)
+    config = dataclasses.replace(FLAT, side_tables=(TABLES[0], users))
+    assert_same(whole(prepare(config, raw, tmp_path / "cache", seed=0).train), whole(data.train))
+
+
 def test_a_changed_table_is_read_again(tmp_path):
     first = prepare(CONFIG, write(tmp_path), tmp_path / "cache", seed=0)
     second = prepare(CONFIG, write(tmp_path, ITEMS[:3]), tmp_path / "cache", seed=0)

@@ -36,7 +36,7 @@ def request(schema: Schema, table: SideTable) -> Request:
         sparse=(key, *features),
         columns=table.header,
         delimiter=table.delimiter or schema.delimiter,
-        skip_lines=0,
+        skip_lines=table.skip_lines,
         label_columns=(),
         weight=None,
         group=None,

@@ -8,11 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from recjax.data import values
+from recjax.data.parser import times
 from recjax.data.parser.cells import Cells
 from recjax.data.schema import DenseColumn, LabelColumn, Schema, SparseColumn
 from recjax.data.sources.chunk import WEIGHTS, Chunk, Piece, Request, warn_once
 
 _ROWS = 1000
+_YEAR_1973 = 1096 * 86_400 * 10**6
 _LARGE = 2**24
 """From here on float32 cannot hold every whole number."""
 
@@ -34,6 +36,8 @@ def adapt(schema: Schema, request: Request, pieces: Sequence[Piece]) -> Schema:
         dense=tuple(each for column in schema.dense for each in _dense(column, first_rows)),
         sparse=tuple(_sparse(column, chunk) for column in schema.sparse),
     )
+    for name in {c.column for c in schema.sparse if c.time_part and c.column in chunk.columns}:
+        _warn_of_early_times(name, first_rows[0])
     if request.labelled and _has_soft_labels(schema, first_rows):
         warn_once(f"Column {schema.label!r} holds fractions, which are taken as soft labels.")
         soft = LabelColumn(schema.label, schema.label, "soft")
@@ -83,6 +87,16 @@ def _warn_of_large_numbers(column: DenseColumn, array: pa.Array) -> None:
         warn_once(
             f"Dense column {column.name!r} has numbers above {_LARGE:,}, which a model learns "
             "badly from. Set standardize or log for it; for a time, see time_parts too."
+        )
+
+
+def _warn_of_early_times(name: str, cells: Cells) -> None:
+    """Dates like 20240501, a spreadsheet's days, and seconds read as ms all end up there."""
+    found = times.microseconds(cells.single(name), cells.schema).values
+    if found.min() >= 0 and 0 < found.max() < _YEAR_1973:
+        warn_once(
+            f"The times in column {name!r} are read as lying in 1970 to 1972. If they do not, "
+            "their hours and weekdays are wrong: set data.time_unit or data.time_format."
         )
 
 

@@ -1,6 +1,8 @@
 """Writes the side tables into a transform's folder, before the log is parsed."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,9 +15,43 @@ from recjax.data.parser.cells import Cells, Tally
 from recjax.data.preprocessing import counting, spill, split
 from recjax.data.preprocessing.workers import Workers
 from recjax.data.schema import MAX_VOCABULARY_SIZE, SideTable
+from recjax.data.sources import discovery
 from recjax.data.sources.chunk import Chunk, Piece, Request, by_row
 from recjax.errors import InputError
 from recjax.storage import Path, commit_file
+
+
+def pieces_of(source: discovery.Source) -> list[Piece]:
+    """Returns a side table's pieces, without the blank rows that spreadsheets leave."""
+    with _own_keys():
+        return [functools.partial(_without_blank_rows, piece) for piece in source.pieces()]
+
+
+@contextlib.contextmanager
+def _own_keys() -> Iterator[None]:
+    """Readers advise keys of `[data]`, and a side table has its own for some of them."""
+    try:
+        yield
+    except InputError as error:
+        message = str(error).replace("data.columns", "the side table's header")
+        raise InputError(
+            message.replace("data.skip_lines", "the side table's skip_lines")
+        ) from None
+
+
+def _without_blank_rows(piece: Piece, request: Request) -> Iterator[Chunk]:
+    with _own_keys():
+        for chunk in piece(request):
+            texts = (
+                values.clean(a, ()) if a.type == values.TEXT else a for a in chunk.columns.values()
+            )
+            kept = np.flatnonzero(np.any([each.is_valid() for each in texts], axis=0))
+            yield chunk if len(kept) == chunk.num_rows else _take(chunk, kept)
+
+
+def _take(chunk: Chunk, rows: np.ndarray) -> Chunk:
+    columns = {name: array.take(rows) for name, array in chunk.columns.items()}
+    return dataclasses.replace(chunk, columns=columns, locate=lambda i: chunk.locate(int(rows[i])))
 
 
 def write(
@@ -91,7 +127,7 @@ def _rows_with(key: int, request: Request, pieces: list[Piece]) -> Iterator[tupl
     """Reads a side table again, and yields where it has the key and how that is written."""
     column = request.schema.sparse[0]
     for piece in pieces:
-        for chunk in piece(request):
+        for chunk in (chunk for chunk in piece(request) if chunk.num_rows):
             keys = Cells(chunk, request.schema).keys(column.column, column.type)
             found = np.where(keys.missing, hashing.MISSING_KEY, keys.values) == key
             for row in np.flatnonzero(found).tolist():

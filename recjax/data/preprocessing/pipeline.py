@@ -89,7 +89,7 @@ def fit_and_write(
     key_rules: int = KEY_RULES,
 ) -> None:
     """Fits a transform on the training rows, and fills `output` with it and the encoded rows."""
-    pieces, side_pieces = sources.main.pieces(), [each.pieces() for each in sources.side_tables]
+    pieces, side_pieces = sources.main.pieces(), list(map(joining.pieces_of, sources.side_tables))
     held_out = [(each, each.pieces(), split.HELD_OUT[k]) for k, each in sources.held_out.items()]
     if len(held_out) == 2 and held_out[0][0].identity == held_out[1][0].identity:
         held_out = [(*held_out[0][:2], split.ALTERNATE)]
