@@ -66,5 +66,6 @@ from .tasks.task import Metric as Metric
 from .tasks.task import Signature as Signature
 from .tasks.task import Task as Task
 from .training.evaluation import evaluate as evaluate
+from .training.evaluation import feature_importance as feature_importance
 from .training.loop import train as train
 from .training.observers import Observer as Observer

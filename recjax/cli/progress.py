@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 
 from flax import nnx
 from rich import box, progress
-from rich.console import Console
 from rich.table import Table
 
+from recjax.cli.tables import plain_console, print_slices
 from recjax.config.run import RunConfig
 from recjax.data import PreparedData
 from recjax.display import format_bytes
@@ -79,8 +79,8 @@ class TerminalProgress(Observer):
 
     def __init__(self, config: RunConfig) -> None:
         self._batch_size = config.train.batch_size
-        # Names and paths are printed as they are, never as markup.
-        self._console = Console(markup=False, highlight=False, emoji=False)
+        self._console = plain_console()
+        self._latest: tuple[str, Metrics] | None = None
         self._bar = progress.Progress(
             progress.BarColumn(),
             progress.TextColumn("{task.description}"),
@@ -102,7 +102,8 @@ class TerminalProgress(Observer):
         self._last_step = last_step
         kind = "synthetic rows" if data.transform is None else "rows"
         held_out = f"{data.eval.num_rows:,}" if data.eval else "none"
-        self._say(f"Data: {data.train.num_rows:,} {kind} to train on, {held_out} held out")
+        tested = f", {data.test.num_rows:,} to test on" if data.test else ""
+        self._say(f"Data: {data.train.num_rows:,} {kind} to train on, {held_out} held out{tested}")
         if data.num_skipped:
             self._say(f"Skipped {data.num_skipped:,} bad row(s)")
         self._say(f"Model: {type(state.model).__name__} on {state.embed.plan.hardware.name}")
@@ -128,12 +129,14 @@ class TerminalProgress(Observer):
 
     def on_eval(self, step: int, metrics: Metrics) -> None:
         self._say(f"step {step:,}: {metrics}")
+        self._latest = f"Held-out rows at step {step:,}", metrics
 
     def on_rate_cut(self, step: int, rate_scale: float) -> None:
         self._say(f"Validation has stalled, so the rate is cut to {rate_scale:.3g} of the config's")
 
     def on_test(self, step: int, metrics: Metrics) -> None:
         self._say(f"Test rows, with the weights of step {step:,}: {metrics}")
+        self._latest = "Test rows", metrics
 
     def on_interrupt(self, step: int) -> None:
         self._say(f"Interrupted, and saved at step {step:,}. The same command resumes.")
@@ -141,6 +144,8 @@ class TerminalProgress(Observer):
     def close(self) -> None:
         if not self._bar.disable:
             self._bar.stop()
+        if self._latest:
+            print_slices(*self._latest)
 
     def _say(self, line: str) -> None:
         self._console.print(line, soft_wrap=True)

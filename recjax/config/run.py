@@ -14,8 +14,9 @@ from recjax.data import DataConfig
 from recjax.errors import InputError, suggest
 from recjax.sharding.config import ShardingConfig
 from recjax.tasks.loss import LossConfig
+from recjax.tasks.metrics import Goal
 from recjax.tasks.model_config import ModelConfig
-from recjax.tasks.task import Task
+from recjax.tasks.task import Metric, Task
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,6 +49,7 @@ class EvalConfig:
         max_batches: Evaluates only the first so many batches.
         max_rows: Evaluates only the first so many rows.
         batch_size: By default that of training.
+        slices: Features whose commonest values each get metrics of their own, or `feature=value`.
     """
 
     every: NonNegativeInt = 0
@@ -55,6 +57,7 @@ class EvalConfig:
     max_rows: PositiveInt | None = None
     batch_size: PositiveInt | None = None
     every_epochs: NonNegativeInt = 0
+    slices: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -77,6 +80,13 @@ class RunConfig:
     __pydantic_config__ = {"extra": "forbid", "allow_inf_nan": False}  # noqa: RUF012
 
     def __post_init__(self) -> None:
+        features = [each.name for each in self.data.schema().sparse] if self.eval.slices else []
+        for name in (entry.partition("=")[0] for entry in self.eval.slices):
+            if name not in features:
+                raise InputError(
+                    f"eval.slices names {name!r}, which is not a categorical feature; a column of "
+                    f"numbers becomes one with boundaries. {suggest(name, features)}"
+                )
         schedule = self.schedule
         if not schedule.cut_factor and (schedule.max_cuts or schedule.cut_patience != 1):
             raise InputError("To cut the rate, set schedule.cut_factor too, such as 0.1.")
@@ -105,9 +115,29 @@ class RunConfig:
                 f"In {type(task).__name__} a row's loss depends on the other rows of its batch, so "
                 "train.microbatches would change the result. Set it to 1."
             )
-        if (metric := self.checkpoint.best_metric) and metric not in task.metrics():
-            raise InputError(
-                f"checkpoint.best_metric is {metric!r}, which the task does not have. "
-                + suggest(metric, task.metrics())
-            )
+        if metric := self.checkpoint.best_metric:
+            self._find(task, metric, "checkpoint.best_metric")
         return task
+
+    def metrics(self) -> dict[str, Metric]:
+        """Returns those of the task's metrics that this data allows."""
+        return {name: x for name, x in self.create_task().metrics().items() if self._allows(x)}
+
+    def goal(self, metric: str, *, key: str = "The metric") -> Goal:
+        """Returns which way a metric gets better, also one of a slice."""
+        return Goal.of(self._find(self.create_task(), metric, key))
+
+    def _allows(self, metric: Metric) -> bool:
+        return self.data.group is not None or not getattr(metric, "needs_groups", False)
+
+    def _find(self, task: Task, name: str, key: str) -> Metric:
+        metrics = task.metrics()
+        is_slice = name.startswith(tuple(f"{x.partition('=')[0]}=" for x in self.eval.slices))
+        found = [x for x in metrics if name == x or (is_slice and name.endswith(f"/{x}"))]
+        if not found:
+            raise InputError(
+                f"{key} is {name!r}, which the task does not have. {suggest(name, metrics)}"
+            )
+        if not self._allows(metric := metrics[max(found, key=len)]):
+            raise InputError(f"{key} is {name!r}, which needs a data.group, such as the user.")
+        return metric

@@ -7,26 +7,24 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-import jax
-import numpy as np
 from flax import nnx
-from jax.experimental import multihost_utils
 
 from recjax.config.run import RunConfig
 from recjax.data import Dataset, Loader, PreparedData, prepare
 from recjax.errors import InputError
 from recjax.pipeline.pipeline import Pipeline
 from recjax.sharding.hosts import check_agreement, is_first_host
-from recjax.tasks.metrics import best_possible
+from recjax.storage import Path
 from recjax.tasks.task import Rows, Task
-from recjax.training.evaluation import collect, measure
+from recjax.training.evaluation.health import Health
+from recjax.training.evaluation.scoring import collect
+from recjax.training.evaluation.validation import Validation, check_held_out
 from recjax.training.interruption import Interruption
 from recjax.training.meter import Meter
 from recjax.training.observers import Observer
 from recjax.training.report import Report
 from recjax.training.report.metrics_files import MetricsFiles
 from recjax.training.resume import restoring
-from recjax.training.resume.best import Best, Cuts
 from recjax.training.resume.description import Progress
 from recjax.training.resume.saver import Saver
 from recjax.training.resume.start import check_model, check_start, start, warn_of_idle_steps
@@ -47,6 +45,7 @@ def train(
     stall_timeout_s: float = 900,
     show_progress: bool = False,
     save: bool = True,
+    data_cache: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Trains, evaluates and saves a model on all devices. Call it on every host.
 
@@ -61,6 +60,8 @@ def train(
         stall_timeout_s: With several hosts, the process ends after this long without progress.
         show_progress: Shows the bars of preprocessing on standard error.
         save: If false, no checkpoint is written.
+        data_cache: Where raw data is preprocessed to, in place of the work folder's `data/`. Runs
+            that name the same folder preprocess once.
 
     Returns:
         What it writes to `result.json`.
@@ -77,11 +78,14 @@ def train(
         check_lease = stack.enter_context(folder.held())
         check_start(folder, config)
         watch.begin("preparing the data")
-        data = _prepared(config, data, folder, watch, show_progress and is_first_host())
+        source = None if isinstance(data, PreparedData) else data
+        cache = Path(data_cache or folder.data_cache)
+        data = _prepared(config, data, folder, cache, watch, show_progress and is_first_host())
         check_agreement(config=repr(config), data=data.fingerprint)
         blueprint = Blueprint(config, data.features, data.num_dense)
         watch.begin("creating or restoring the model")
         state, progress, warm_start = start(folder, blueprint, data)
+        validation = Validation(config, data, source, folder, progress.best)
         check_lease()
         folder.describe(blueprint, data.transform)
 
@@ -93,7 +97,7 @@ def train(
         eval_steps = {step for each in observers for step in each.eval_steps(last_step)}
         if is_first_host():
             warn_of_idle_steps(config, state.step, last_step)
-            observers = [*observers, MetricsFiles(folder), Report(folder, config)]
+            observers = [*observers, MetricsFiles(folder), Report(folder, config), Health()]
         else:
             observers = []
         for observer in observers:
@@ -111,6 +115,7 @@ def train(
             loader,
             observers,
             progress,
+            validation,
             steps,
             stack.enter_context(steps.pipeline()),
             watch,
@@ -125,28 +130,26 @@ def train(
 
 
 def _prepared(
-    config: RunConfig, data: Any, folder: Workdir, watch: StallWatch, show_progress: bool
+    config: RunConfig,
+    data: Any,
+    folder: Workdir,
+    cache: Path,
+    watch: StallWatch,
+    show_progress: bool,
 ) -> PreparedData:
     if not isinstance(data, PreparedData):
         check_model(config)
         data = prepare(
             config.data,
             data,
-            folder.data_cache,
+            cache,
             seed=config.seed,
             raw_keys=config.embeddings.raw_keys,
             key_rules=folder.key_rules(),
             show_progress=show_progress,
             on_progress=watch.tick,
         )
-    asking = {
-        "eval.every": config.eval.every,
-        "eval.every_epochs": config.eval.every_epochs,
-        "checkpoint.best_metric": config.checkpoint.best_metric,
-    }
-    if data.eval is None and (key := next(filter(asking.get, asking), None)):
-        cure = "data.synthetic.eval_rows" if data.transform is None else "data.eval_fraction"
-        raise InputError(f"{key} is set, but no rows are held out. Set {cure}.")
+    check_held_out(config, data)
     return data
 
 
@@ -166,6 +169,7 @@ class _Run:
     loader: Loader
     observers: Sequence[Observer]
     progress: Progress
+    validation: Validation
     steps: CompiledSteps
     pipeline: Pipeline
     watch: StallWatch
@@ -176,50 +180,44 @@ class _Run:
         self._step, self._meter = self.steps.state.step, Meter(self.progress.totals)
         self._saved_step = max(self.folder.steps(), default=None)
         self._saved_time = time.monotonic()
-        metric, self._best = self.config.checkpoint.best_metric, self.progress.best
-        if metric is None:
-            self._best = None
-        elif self._best is None or self._best.metric != metric:
-            higher = self.steps.task.metrics()[metric].higher_is_better
-            cuts = self._best.cuts if self._best else Cuts()
-            self._best = Best(metric, higher_is_better=higher, cuts=Cuts(cuts.count, cuts.scale))
-        self.steps.rate_scale = self._best.cuts.scale if self._best else 1.0
         settings = self.config.eval
         self._intervals = settings.every, settings.every_epochs * self.loader.steps_per_epoch
 
     def to_end(self, last_step: int, eval_steps: Collection[int]) -> dict[str, Any]:
-        evaluates = self.progress.owes_evaluation
+        validation, evaluates = self.validation, self.progress.owes_evaluation
         while True:
             if evaluates or self._step >= last_step:
-                metrics = self._evaluate()
-                if self._step >= last_step or self._stops_early():
+                figures, ends = validation.evaluate(
+                    self._step,
+                    self._collect,
+                    self.observers,
+                    is_last=self._step >= last_step,
+                    is_scheduled=any(_is_due(self._step, every) for every in self._intervals),
+                )
+                if ends:
                     break
-                self._cut_if_stalled(metrics)
-                if self._best and self._best.step == self._step:
+                if validation.best and validation.best.step == self._step:
                     self._save(owes_evaluation=False)
             if is_first_host():
                 self.folder.result.remove()
             limit = min([last_step, *(each for each in eval_steps if each > self._step)])
             stop = _next_due(self._step, limit, *self._intervals)
+            self.steps.rate_scale = validation.rate_scale
             self._train(stop, save_last=stop == last_step)
             evaluates = True
         self._save(owes_evaluation=True, is_final=True)
         if self.saver:
             self.saver.wait()
-            self.saver.prune(self._best.step if self._best else None)
-        result = {
+            self.saver.prune(validation.best.step if validation.best else None)
+        return {
             "steps": self._step,
             "train_loss": self._meter.totals.last_loss,
-            **(metrics if self.data.test is None else self._test() | {"validation": metrics}),
+            **(figures if self.data.test is None else self._test(figures)),
             "samples_per_second": self._meter.samples_per_second,
             "synthetic": self.data.transform is None,
             "stopped_early": self._step < last_step,
+            **validation.outcome(),
         }
-        if best := self._best:
-            result |= {"best_step": best.step, f"best_{best.metric}": best.value}
-            if self.config.schedule.cut_factor:
-                result["rate_cuts"] = best.cuts.count
-        return result
 
     def _train(self, stop: int, *, save_last: bool) -> None:
         """Takes the steps up to `stop`, where an evaluation is due, and waits for them."""
@@ -285,7 +283,7 @@ class _Run:
         for observer in self.observers:
             observer.on_save(self._step)
         totals = dataclasses.replace(self._meter.totals)
-        progress = Progress(self.data.fingerprint, totals, self._best, owes_evaluation)
+        progress = Progress(self.data.fingerprint, totals, self.validation.best, owes_evaluation)
         self.saver.save(self.steps.state, progress, is_final=is_final)
         self._saved_step = self._step
         self.watch.tick()
@@ -300,39 +298,16 @@ class _Run:
                 observer.on_interrupt(self._step)
         self.interruption.exit()
 
-    def _evaluate(self) -> dict[str, Any]:
-        task, settings = self.steps.task, self.config.eval
-        if (held_out := self.data.eval) is None:
-            return vars(measure(task, None))
-        held_out = held_out.head(settings.max_rows or held_out.num_rows)
-        metrics = measure(task, rows := self._collect(held_out, settings.max_batches))
-        self._best = self._best and self._best.after(self._step, vars(metrics))
-        for observer in self.observers:
-            observer.on_rows(self._step, rows)
-            observer.on_eval(self._step, metrics)
-        return vars(metrics) | best_possible(self.data.true_probabilities, rows)
-
-    def _cut_if_stalled(self, metrics: dict[str, Any]) -> None:
-        if not (best := self._best) or not any(_is_due(self._step, x) for x in self._intervals):
-            return
-        cuts = best.cuts.after(self._step, best.score(metrics[best.metric]), self.config.schedule)
-        self._best, self.steps.rate_scale = dataclasses.replace(best, cuts=cuts), cuts.scale
-        for observer in self.observers if cuts.count > best.cuts.count else ():
-            observer.on_rate_cut(self._step, cuts.scale)
-
-    def _test(self) -> dict[str, Any]:
+    def _test(self, figures: dict[str, Any]) -> dict[str, Any]:
         """Scores the test rows at the best step if that was saved, and else at the last."""
-        assert self.data.test is not None
-        step = self._step
-        if self.saver and self._best and self._best.step not in (None, step):
-            step = self._best.step or 0
+        step, best = self._step, self.validation.best
+        if self.saver and best and best.step is not None and best.step != step:
+            step = best.step
             restoring.restore_into(self.steps.state, self.folder.checkpoint(step))
-        metrics = measure(self.steps.task, self._collect(self.data.test))
-        for observer in self.observers:
-            observer.on_test(step, metrics)
-        return vars(metrics) | {"test_step": step}
+            figures = self.validation.again(self._collect)
+        return self.validation.test(step, self._collect, self.observers) | {"validation": figures}
 
-    def _collect(self, rows: Dataset, max_batches: int | None = None) -> Rows:
+    def _collect(self, rows: Dataset, max_batches: int | None) -> Rows:
         def on_batch(running: Any) -> None:
             self.watch.tick()
             self.interruption.poll(running)
@@ -340,15 +315,6 @@ class _Run:
 
         self.interruption.change_pace()
         return collect(self.steps, self.pipeline, rows, max_batches=max_batches, on_batch=on_batch)
-
-    def _stops_early(self) -> bool:
-        patience = self.config.checkpoint.patience
-        if self._best and patience and self._best.num_since >= patience:
-            return True
-        wish = any(observer.should_stop() for observer in self.observers)
-        if jax.process_count() == 1:
-            return wish
-        return bool(multihost_utils.broadcast_one_to_all(np.int32(wish)))
 
 
 def _is_due(step: int, every: int) -> bool:

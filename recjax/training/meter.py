@@ -11,6 +11,7 @@ import numpy as np
 import pydantic
 
 from recjax.errors import InputError
+from recjax.tasks.label_metrics import CURE
 from recjax.training.update import StepResult
 
 # Enough to keep the devices busy, and few enough that queued batches take little memory.
@@ -102,8 +103,7 @@ class Meter:
         if not math.isfinite(loss := means.pop("loss")):
             raise InputError(
                 f"The loss is {loss} at step {step}, so the run stops and saves nothing more. "
-                "Lower optimizer.learning_rate, set schedule.warmup_steps or train.clip_norm, "
-                "or scale the dense columns."
+                + CURE
             )
         self.totals.last_loss = loss
         self.totals.loss_sum += loss * num_samples

@@ -4,7 +4,6 @@ import dataclasses
 import html
 import math
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
 
@@ -13,15 +12,13 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 54, 342, 10, 210
 _MAX_POINTS = 400
 _MAX_DOTS = 40
 
-Style = Literal["train", "eval", "others", "guide"]
-
 
 @dataclasses.dataclass(frozen=True)
 class Line:
-    """`points` is `float64[points, 2]`. A guide is a dashed line to compare with."""
+    """`points` is `float64[points, 2]`, and `style` a CSS class; a `guide` is a dashed line."""
 
     name: str
-    style: Style
+    style: str
     points: np.ndarray
     dots: bool = False
 

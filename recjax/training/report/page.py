@@ -2,26 +2,32 @@
 
 import dataclasses
 import html
-import importlib.resources
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from recjax.data.profile import Profile
 from recjax.display import format_bytes, html_table
 from recjax.embeddings.specs import FeatureSpec
 from recjax.sharding.estimate import estimate
 from recjax.sharding.plan import Plan
+from recjax.tasks.metrics import Metrics
 from recjax.training.report.charts import Axis, Line, chart, empty_chart, thin
 from recjax.training.report.curves import Curves
+from recjax.training.report.document import document, flatten, note, section
 from recjax.training.report.history import History
 from recjax.training.report.memory import memory_bars
+from recjax.training.report.tables import metrics_table, profile_tables, slice_tables, title_of
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _DIAGONAL = np.array([[0.0, 0.0], [1.0, 1.0]])
-_TITLES = {"auc": "AUC", "logloss": "Logloss", "accuracy": "Accuracy", "calibration": "Calibration"}
 _FORMATS = {"accuracy": ".2%", "calibration": ".3f"}
+_MEANINGS = {
+    "auc": "The chance that a positive row outscores a negative one.",
+    "pr_auc": "The average precision; chance gives the share of positives.",
+    "ne": "The logloss over that of always predicting the mean label.",
+    "gauc": "The AUC within each group, weighted by its rows.",
+}
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -30,7 +36,8 @@ class RunSummary:
 
     Attributes:
         metrics: The names of the task's.
-        curves: Of the latest evaluation since the run was started or resumed.
+        curves: By a label's prefix, of the latest evaluation since the run was started or resumed.
+        latest: A step and its evaluation; likewise `best`, and `test` for the test rows.
         best_possible_auc: That of the true probabilities behind planted clicks.
         peak_bytes: The most that one of this host's devices has held, if they can tell.
     """
@@ -46,39 +53,37 @@ class RunSummary:
     step: int
     last_step: int
     history: History
-    metrics: Sequence[str] = tuple(_TITLES)
+    metrics: Sequence[str] = ("auc", "logloss", "accuracy", "calibration")
     has_ended: bool = False
-    curves: Curves | None = None
+    curves: dict[str, Curves] = dataclasses.field(default_factory=dict)
+    latest: tuple[int, Metrics] | None = None
+    best: tuple[int, Metrics] | None = None
+    test: tuple[int, Metrics] | None = None
+    test_rows: int = 0
+    profile: Profile | None = None
+    warnings: Sequence[str] = ()
     best_possible_auc: float | None = None
     peak_bytes: int | None = None
 
 
 def render(run: RunSummary) -> str:
     """Returns a whole HTML document that has no script and loads nothing."""
-    style = importlib.resources.files(__package__).joinpath("style.css").read_text("utf-8")
-    return f"""<!doctype html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
-<title>{html.escape(run.name)} - recjax</title>
-<style>{style}</style>
-</head>
-<body>
-<header>{_header(run)}</header>
-<dl class="tiles">{_tiles(run)}</dl>
-<h2>Training and evaluation</h2>
-<div class="charts">{_over_time(run)}{_of_scores(run)}</div>
-<h2>Memory per device</h2>
-<section>{_memory(run)}</section>
-<h2>Placement</h2>
-<section>{run.plan._repr_html_()}</section>
-<h2>Details</h2>
-<section>{_details(run)}</section>
-</body>
-</html>
-"""
+    kinds = {"Held out": run.latest, "Held out, best": run.best, "Test": run.test}
+    evaluations = {f"{kind}, step {each[0]:,}": each[1] for kind, each in kinds.items() if each}
+    if run.latest and run.best and run.latest[0] == run.best[0]:
+        del evaluations[f"Held out, step {run.latest[0]:,}"]
+    parts = [
+        f"<header>{_header(run)}</header>",
+        f'<dl class="tiles">{_tiles(run)}</dl>',
+        _charts(run),
+        section("Metrics", metrics_table(run.metrics, evaluations)),
+        section("Slices", slice_tables(evaluations)),
+        section("Data", profile_tables(run.profile)),
+        section("Memory per device", _memory(run), "text"),
+        section("Placement", run.plan._repr_html_(), "text"),
+        section("Details", _details(run), "text"),
+    ]
+    return document(run.name, "\n".join(parts))
 
 
 def _header(run: RunSummary) -> str:
@@ -89,24 +94,37 @@ def _header(run: RunSummary) -> str:
         progress = f"{verb} at step {run.step:,} of {run.last_step:,}"
     rows = f"{run.train_rows:,} {'synthetic' if run.is_synthetic else 'training'} rows"
     held_out = f"{run.eval_rows:,}" if run.eval_rows else "none"
-    line = f"{run.model} on {run.plan.hardware.name}. {rows}, {held_out} held out. {progress}."
+    rows += f", {held_out} held out" + (f", {run.test_rows:,} to test on" if run.test_rows else "")
+    line = f"{run.model} on {run.plan.hardware.name}. {rows}. {progress}."
     header = f"<h1>{html.escape(run.name)}</h1><p>{html.escape(line)}</p>"
     if run.is_synthetic:
         header += (
             '<p class="warning"><b>Synthetic data.</b> These rows were generated, so loss and AUC '
             "say nothing about real clicks.</p>"
         )
-    return header
+    return header + "".join(note(warning, "warning") for warning in run.warnings)
+
+
+def _by_label(run: RunSummary) -> dict[str, list[str]]:
+    """Returns the metrics' names by what stands before their last part, such as `like/`."""
+    names: dict[str, list[str]] = {}
+    for name in run.metrics:
+        names.setdefault(name[: name.rfind("/") + 1], []).append(name)
+    return names or {"": []}
 
 
 def _tiles(run: RunSummary) -> str:
-    history = run.history
-    evaluated = max(_evaluated_steps(run), default=None)
+    history, labels = run.history, _by_label(run)
     logged = max(history.steps("train", "loss"), default=None)
     speeds = history.series("train", "samples_per_second")[:, 1]
-    when = "not evaluated" if evaluated is None else f"held out, step {evaluated:,}"
-    figures = zip(_titles(run), _evaluation(run, evaluated), strict=True)
-    tiles = [(html.escape(title), value, when) for title, value in figures]
+    when, figures = "not evaluated", {}
+    if shown := run.test or run.latest:
+        when, figures = f"{'test' if run.test else 'held out'}, step {shown[0]:,}", vars(shown[1])
+    tiles = [
+        (html.escape(title_of(name)), _show(figures.get(name), _format(name)), when)
+        for names in labels.values()
+        for name in names[: 4 if len(labels) == 1 else 1]
+    ]
     loss = _show(history.at("train", "loss", logged), ".4f")
     tiles.append(("Training loss", loss, "latest logged mean"))
     tiles.append(("Samples/s", _show(np.median(speeds) if speeds.size else None, ",.0f"), "median"))
@@ -116,72 +134,87 @@ def _tiles(run: RunSummary) -> str:
     )
 
 
-def _over_time(run: RunSummary) -> str:
-    def line(name: str, split: Any, figure: str) -> Line:
-        return Line(name, split, thin(run.history.series(split, figure)), dots=split == "eval")
+def _charts(run: RunSummary) -> str:
+    """Returns the charts of training, and those of each label: together if there is one."""
+    loss, speed = _of_training(run)
+    labels = {
+        prefix: "".join(_over_time(run, prefix, name) for name in names) + _of_scores(run, prefix)
+        for prefix, names in _by_label(run).items()
+    }
+    groups = {"Training and evaluation": loss + labels.pop("", "") + speed}
+    groups |= {f"Label: {prefix[:-1]}": charts for prefix, charts in labels.items()}
+    return "".join(
+        f'<h2>{html.escape(title)}</h2><div class="charts">{charts}</div>'
+        for title, charts in groups.items()
+    )
 
+
+def _line(run: RunSummary, name: str, split: str, figure: str) -> Line:
+    return Line(name, split, thin(run.history.series(split, figure)), dots=split == "eval")
+
+
+def _of_training(run: RunSummary) -> tuple[str, str]:
     x, unlogged = Axis.steps(run.step), "No step has been logged."
-    losses = [line("training loss", "train", "loss")]
+    losses = [_line(run, "training loss", "train", "loss")]
     if "logloss" in run.metrics:
-        losses.append(line("held-out logloss", "eval", "logloss"))
-    metrics = ""
-    for name, title in zip(run.metrics, _titles(run), strict=True):
-        if name == "logloss" or name.rpartition("/")[2] in _FORMATS:
-            continue
-        lines, note = [line(f"held-out {title}", "eval", name)], "On the held-out rows."
-        if name == "auc":
-            note = "The chance that a click outscores a non-click."
-            if best := run.best_possible_auc:
-                lines.append(
-                    Line("best possible", "guide", np.array([[x.low, best], [x.high, best]]))
-                )
-        metrics += chart(
-            title, note, x, Axis.around(title, lines), lines, if_empty=_why_no_auc(run)
-        )
-    speed = line("samples/s", "train", "samples_per_second")
+        losses.append(_line(run, "held-out logloss", "eval", "logloss"))
+    speed = _line(run, "samples/s", "train", "samples_per_second")
     speed_axis = Axis.linear("samples per second", 0, speed.points[:, 1].max(initial=1))
     means = "The training loss is the mean since the point before."
     clock = "With input; without compilation, evaluation and saves."
     return (
-        chart("Loss", means, x, Axis.around("loss", losses), losses, if_empty=unlogged)
-        + metrics
-        + chart("Throughput", clock, x, speed_axis, [speed], if_empty="No step has been timed.")
+        chart("Loss", means, x, Axis.around("loss", losses), losses, if_empty=unlogged),
+        chart("Throughput", clock, x, speed_axis, [speed], if_empty="No step has been timed."),
     )
 
 
-def _of_scores(run: RunSummary) -> str:
-    reason = _why_no_auc(run)
-    if not (curves := run.curves):
-        if "auc" not in run.metrics:
-            return ""
-        return "".join(
-            empty_chart(title, reason) for title in ("ROC curve", "Calibration", "Scores")
-        )
+def _over_time(run: RunSummary, prefix: str, name: str) -> str:
+    if name == "logloss" or (own := name.removeprefix(prefix)) in _FORMATS:
+        return ""
+    x, title = Axis.steps(run.step), title_of(own)
+    lines = [_line(run, "held out", "eval", name)]
+    if name == "auc" and (best := run.best_possible_auc):
+        lines.append(Line("best possible", "guide", np.array([[x.low, best], [x.high, best]])))
+    meaning, y = _MEANINGS.get(own, "On the held-out rows."), Axis.around(title, lines)
+    return chart(title, meaning, x, y, lines, if_empty=_why_no_auc(run, prefix))
+
+
+def _of_scores(run: RunSummary, prefix: str) -> str:
+    reason = _why_no_auc(run, prefix)
+    if not (curves := run.curves.get(prefix)):
+        titles = ("ROC curve", "Calibration", "Scores") if f"{prefix}auc" in run.metrics else ()
+        return "".join(empty_chart(title, reason) for title in titles)
     sample = "a random " * curves.is_sample
     source = f"On {sample}{curves.num_rows:,} held-out rows at step {curves.step:,}."
 
-    roc = [Line("model", "eval", curves.roc), Line("chance", "guide", _DIAGONAL)]
-    x, y = Axis.linear("false positive rate", 0, 1), Axis.linear("true positive rate", 0, 1)
-    charts = chart("ROC curve", source, x, y, roc, if_empty=reason)
-
-    x = Axis.linear("predicted probability", 0, curves.calibration.max())
-    y = dataclasses.replace(x, title="observed click rate")
-    bins = Line("bins of rows, by score", "eval", curves.calibration, dots=True)
-    charts += chart(
-        "Calibration", source, x, y, [bins, Line("perfect", "guide", x.high * _DIAGONAL)]
+    low = curves.calibration.min() if curves.is_numeric else 0
+    x = Axis.linear(
+        "predicted" + " probability" * (not curves.is_numeric), low, curves.calibration.max()
     )
+    y = dataclasses.replace(x, title="observed mean" if curves.is_numeric else "observed rate")
+    bins = Line("bins of rows, by score", "eval", curves.calibration, dots=True)
+    perfect = Line("perfect", "guide", x.low + (x.high - x.low) * _DIAGONAL)
+    calibration = chart("Calibration", source, x, y, [bins, perfect])
+    if curves.is_numeric:
+        return calibration
 
-    spreads = [Line("clicks", "eval", curves.clicks), Line("other rows", "others", curves.others)]
+    lines = [Line("model", "eval", curves.roc), Line("chance", "guide", _DIAGONAL)]
+    x, y = Axis.linear("false positive rate", 0, 1), Axis.linear("true positive rate", 0, 1)
+    roc = chart("ROC curve", source, x, y, lines, if_empty=reason)
+
+    lines = [Line("positives", "eval", curves.clicks), Line("other rows", "others", curves.others)]
     top, most = np.concatenate([curves.clicks, curves.others]).max(axis=0)
     x, y = Axis.linear("predicted probability", 0, top), Axis.linear("share of the class", 0, most)
-    return charts + chart("Scores", source, x, y, spreads)
+    return roc + calibration + chart("Scores", source, x, y, lines)
 
 
-def _why_no_auc(run: RunSummary) -> str:
+def _why_no_auc(run: RunSummary, prefix: str) -> str:
     if not run.eval_rows:
         return "No rows are held out."
-    if run.curves and not len(run.curves.roc):
+    if (curves := run.curves.get(prefix)) and not len(curves.roc):
         return "Undefined: the rows are all clicks, or none is."
+    if run.latest and run.latest[0] >= run.step and run.has_ended:
+        return "Undefined on these rows."
     return "Drawn at the next evaluation."
 
 
@@ -206,7 +239,7 @@ def _details(run: RunSummary) -> str:
     tables: dict[str, tuple[tuple[str, ...], list[Any]]] = {
         "Evaluations": (("Step", *_titles(run)), evaluations),
         "Features": (("Feature", "Table", "Kind", "Ids per sample", "Combiner"), features),
-        "Settings": (("Key", "Value"), list(_flatten(run.settings))),
+        "Settings": (("Key", "Value"), list(flatten(run.settings))),
     }
     return "".join(
         f"<details><summary>{title} ({len(rows):,})</summary>{html_table('', *table)}</details>"
@@ -216,7 +249,7 @@ def _details(run: RunSummary) -> str:
 
 
 def _titles(run: RunSummary) -> list[str]:
-    return [_TITLES.get(name, name) for name in run.metrics]
+    return [title_of(name) for name in run.metrics]
 
 
 def _evaluated_steps(run: RunSummary) -> list[int]:
@@ -224,19 +257,12 @@ def _evaluated_steps(run: RunSummary) -> list[int]:
 
 
 def _evaluation(run: RunSummary, step: int | None) -> list[str]:
-    return [
-        _show(run.history.at("eval", name, step), _FORMATS.get(name.rpartition("/")[2], ".4f"))
-        for name in run.metrics
-    ]
+    return [_show(run.history.at("eval", name, step), _format(name)) for name in run.metrics]
+
+
+def _format(metric: str) -> str:
+    return _FORMATS.get(metric.rpartition("/")[2], ".4f")
 
 
 def _show(value: float | None, spec: str) -> str:
     return "n/a" if value is None else format(value, spec)
-
-
-def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in settings.items():
-        if isinstance(value, dict) and value:
-            yield from _flatten(value, f"{prefix}{key}.")
-        elif value is not None:
-            yield prefix + key, json.dumps(value, ensure_ascii=False)

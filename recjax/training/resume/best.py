@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from recjax.config.schedule import ScheduleConfig
+from recjax.tasks.metrics import Goal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,7 +16,7 @@ class Cuts:
 
     Attributes:
         scale: The product of the factors of all `count` cuts.
-        record: The best figure, negated if lower is better.
+        record: The best score so far.
         num_stalled: The evaluations since the record or the latest cut.
     """
 
@@ -45,6 +46,7 @@ class Best:
         num_since: The evaluations after the best one.
         last_step: That of the latest evaluation, which a resumed run may repeat.
         higher_is_better: Version 1 did not store it, and had one metric for which it is false.
+        ideal: As in `Goal`.
     """
 
     metric: str
@@ -53,14 +55,15 @@ class Best:
     num_since: int = 0
     last_step: int | None = None
     higher_is_better: bool | None = None
+    ideal: float | None = None
     cuts: Cuts = Cuts()
 
     def score(self, value: float | None) -> float | None:
-        """Returns a figure of the metric with the sign that makes higher better."""
+        """Returns a number that is higher for a better figure of the metric."""
         higher = (
             self.metric != "logloss" if self.higher_is_better is None else self.higher_is_better
         )
-        return value if higher or value is None else -value
+        return Goal(higher, self.ideal).score(value)
 
     def after(self, step: int, metrics: Mapping[str, Any]) -> Self:
         """Takes one more evaluation into account."""

@@ -45,10 +45,10 @@ def test_a_run_without_figures_says_why(run):
     page = Page(render(run))
     assert "Last seen running at step 0 of 10" in page.text and "ynthetic" not in page.text
     assert "next evaluation" in page.figure("ROC curve")
-    run.curves = compute_curves(0, np.zeros(5), np.zeros(5))
+    run.curves = {"": compute_curves(0, np.zeros(5), np.zeros(5))}
     page = Page(render(run))
     assert "Undefined" in page.figure("AUC") and "Undefined" in page.figure("ROC curve")
-    run.eval_rows, run.curves, run.has_ended, run.peak_bytes = 0, None, True, 3 * 2**29
+    run.eval_rows, run.curves, run.has_ended, run.peak_bytes = 0, {}, True, 3 * 2**29
     page = Page(render(run))
     assert "No rows are held out" in page.figure("Calibration")
     assert "Stopped at step 0 of 10" in page.text and "first host is 1.50 GiB" in page.text
