@@ -2,6 +2,7 @@
 
 from .checkpoints.api import restore_checkpoint as restore_checkpoint
 from .checkpoints.api import save_checkpoint as save_checkpoint
+from .comparing.comparison import compare as compare
 from .compat.batches import from_keyed_jagged as from_keyed_jagged
 from .compat.importing import export_weights as export_weights
 from .compat.importing import import_weights as import_weights
@@ -69,3 +70,4 @@ from .training.evaluation import evaluate as evaluate
 from .training.evaluation import feature_importance as feature_importance
 from .training.loop import train as train
 from .training.observers import Observer as Observer
+from .tuning.api import tune as tune

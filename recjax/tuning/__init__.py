@@ -1,0 +1,1 @@
+"""Searches over runs for the best settings, with Optuna."""
