@@ -2,11 +2,12 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from recjax.data.block import Block, Layout
 from recjax.data.string_keys import as_keys
 from recjax.embeddings.bags import NO_ID, Bags
 from recjax.embeddings.pooling import Ids
@@ -37,6 +38,59 @@ class Group:
     lookups: tuple[tuple[Lookup, int], ...]
 
 
+class Addressed(NamedTuple):
+    """Samples that are ready for the cache.
+
+    Attributes:
+        dense: `float32[batch, num_dense]`.
+        rows: `int64[lines, batch]`: each id's row in its group, `UNKNOWN` or `ABSENT`.
+        weights: `float32[lines, batch]`, if any id has a weight.
+        shared: Lines that hold one row from a first sample up to a last, which is not included.
+    """
+
+    dense: np.ndarray
+    rows: np.ndarray
+    weights: np.ndarray | None
+    shared: tuple[tuple[np.ndarray, int, int], ...] = ()
+
+
+def concatenate(parts: Sequence[Addressed]) -> Addressed:
+    """Joins samples that all have weights, or none."""
+    if len(parts) == 1:
+        return parts[0]
+    starts = itertools.accumulate((len(part.dense) for part in parts), initial=0)
+    weights = [part.weights for part in parts if part.weights is not None]
+    return Addressed(
+        np.concatenate([part.dense for part in parts]),
+        np.concatenate([part.rows for part in parts], axis=1),
+        np.concatenate(weights, axis=1) if weights else None,
+        tuple(
+            (lines, start + first, start + last)
+            for part, start in zip(parts, starts, strict=False)
+            for lines, first, last in part.shared
+        ),
+    )
+
+
+class Line(NamedTuple):
+    """One place in the bag of one lookup.
+
+    Attributes:
+        limit: The table's ids, or the full export's rows of a hash table, are below this.
+        offset: Where the table starts in its group.
+        hashed: The table's number among the hash tables, if it is one.
+        changes: What a chain of deltas has done to the table.
+    """
+
+    input: str
+    place: int
+    table: str
+    limit: int
+    offset: int
+    hashed: int | None
+    changes: Changes | None
+
+
 class Addresser:
     """Makes `int64[lines, batch]` matrices of rows, a line for each place in each lookup's bag.
 
@@ -56,46 +110,37 @@ class Addresser:
         self._input_lines = [slice(starts[name], starts[name] + sizes[name]) for name in sizes]
         tables = {table.name: table for table in contents.tables}
         firsts = dict(zip(tables, full.first_rows.tolist(), strict=False))
+        hashed = {name: i for i, name in enumerate(t.name for t in contents.tables if t.hashed)}
+        limits = {
+            now.name: then.num_rows if then.hashed else now.size
+            for then, now in zip(contents.tables, export.contents.tables, strict=True)
+        }
 
         self.groups: list[Group] = []
-        self._lookups: list[Lookup] = []
-        sources: list[int] = []
-        offsets: list[int] = []
+        self.lines: list[Line] = []
         for dim, members in itertools.groupby(contents.tables, lambda table: table.dim):
-            names, start = [table.name for table in members], len(sources)
+            names, start = {table.name for table in members}, len(self.lines)
+            first_row = min(firsts[name] for name in names)
             lookups = [
                 (each, sizes[each.input]) for each in contents.lookups if each.table in names
             ]
             lookups.sort(key=lambda pair: pair[1])  # Kernels take equally long bags in one piece.
             for lookup, size in lookups:
-                sources += range(starts[lookup.input], starts[lookup.input] + size)
-                offsets += [firsts[lookup.table] - firsts[names[0]]] * size
-                self._lookups += [lookup] * size
-            num_rows, lines = sum(tables[n].num_rows for n in names), slice(start, len(sources))
+                name, offset = lookup.table, firsts[lookup.table] - first_row
+                of_table = name, limits[name], offset, hashed.get(name), changes.get(name)
+                self.lines += [Line(lookup.input, place, *of_table) for place in range(size)]
+            num_rows, lines = sum(tables[n].num_rows for n in names), slice(start, len(self.lines))
             self.groups.append(Group(dim, num_rows, lines, tuple(lookups)))
 
-        self._sources, self._offsets = np.array(sources), np.array(offsets)[:, None]
-        of_line = [tables[lookup.table] for lookup in self._lookups]
-        limits = {
-            now.name: then.num_rows if then.hashed else now.size
-            for then, now in zip(contents.tables, export.contents.tables, strict=True)
-        }
-        self._limits = np.array([limits[table.name] for table in of_line], np.uint64)[:, None]
-        names_of_lines = np.array([table.name for table in of_line])
-        self._changes = {
-            name: (np.flatnonzero(names_of_lines == name), each) for name, each in changes.items()
-        }
-        hashed = [table for table in contents.tables if table.hashed]
-        self._hash_lines = np.flatnonzero([table.hashed for table in of_line])
-        self._hash_tables = np.array([hashed.index(table) for table in of_line if table.hashed])
-        self._is_static = np.array([not table.hashed for table in of_line])[:, None]
-        self._keyed = {each.input for each in contents.lookups if tables[each.table].hashed}
+        self._sources = np.array([starts[line.input] + line.place for line in self.lines])
+        self._keyed = {line.input for line in self.lines if line.table in hashed}
         # The dtypes in which an input has exactly one id for each sample.
         self._plain = {
             each.name: () if each.bag_size > 1 else _KEYS if each.name in self._keyed else _IDS
             for each in self._inputs
         }
         self.index = index or (KeyIndex(full) if hashed else None)
+        self._resolver = _Resolver(self.lines, self.index)
 
     def rows(
         self, ids: Ids, batch_size: int, unread: Collection[str] = ()
@@ -111,49 +156,19 @@ class Addresser:
         if unread:
             ids = {**ids, **dict.fromkeys(unread, np.full((batch_size, 1), NO_ID, np.int32))}
         if all(_is_plain(ids.get(name), batch_size, types) for name, types in self._plain.items()):
-            rows = np.array([ids[lookup.input] for lookup in self._lookups], np.int64)
+            rows = np.array([ids[line.input] for line in self.lines], np.int64)
             absent = weights = None
         else:
             rows, absent, weights = self._stack(ids, batch_size)
-        keys = [rows[lines] for lines, _ in self._changes.values()]
-        absent = self._locate(rows, absent)
-        for own, (lines, changes) in zip(keys, self._changes.values(), strict=True):
-            rows[lines] = changes.apply(own, rows[lines])
-        if absent is not None:
-            np.putmask(rows, absent, ABSENT)
-        return rows, weights
+        return self._resolver.rows(rows, absent), weights
 
     def rows_of(self, table: str, keys: np.ndarray) -> np.ndarray:
         """Returns the rows of one table's keys, or `UNKNOWN`."""
-        line = [lookup.table for lookup in self._lookups].index(table)
-        rows = keys
-        if self.index and not self._is_static[line, 0]:
-            rows = self.index.find(self._hash_tables[self._hash_lines == line], keys[None])[0]
-        is_inside = rows.view(np.uint64) < self._limits[line]
-        rows = np.where(is_inside, rows + self._offsets[line], UNKNOWN)
-        return self._changes[table][1].apply(keys, rows) if table in self._changes else rows
-
-    def _locate(self, rows: np.ndarray, absent: np.ndarray | None) -> np.ndarray | None:
-        """Turns ids into the full export's rows, in place. Returns the places that hold no id."""
-        if self.index:
-            # A few lines at a time, so that the search's temporaries stay in the processor's cache.
-            step = max(2**15 // max(rows.shape[1], 1), 1)
-            for start in range(0, len(self._hash_lines), step):
-                lines, tables = (
-                    a[start : start + step] for a in (self._hash_lines, self._hash_tables)
-                )
-                rows[lines] = self.index.find(tables, rows[lines])
-        outside = rows.view(np.uint64) >= self._limits
-        if absent is None and not outside.any():
-            rows += self._offsets
-            return None
-        wrong = outside & self._is_static
-        if wrong.any():
-            absent = (rows == NO_ID) if absent is None else absent | (rows == NO_ID)
-            self._refuse(rows, wrong & ~absent)
-        rows += self._offsets
-        rows |= -outside.view(np.int8)  # `UNKNOWN` is all ones, and this does not branch.
-        return absent
+        line, rows = next(line for line in self.lines if line.table == table), keys
+        if self.index and line.hashed is not None:
+            rows = self.index.find(np.array([line.hashed]), keys[None])[0]
+        rows = np.where(rows.view(np.uint64) < line.limit, rows + line.offset, UNKNOWN)
+        return rows if line.changes is None else line.changes.apply(keys, rows)
 
     def _stack(self, ids: Ids, batch_size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         """Returns the ids, the places that hold none, and any weights, as `[lines, batch]`."""
@@ -177,13 +192,99 @@ class Addresser:
         sources = self._sources
         return values[sources], absent[sources], None if weights is None else weights[sources]
 
+
+class BlockAddresser:
+    """Addresses the features of a transform's blocks, with no work for each feature.
+
+    Attributes:
+        lines: Which of the addresser's lines those features fill.
+    """
+
+    def __init__(self, addresser: Addresser, layout: Layout) -> None:
+        slots = {slot.feature.name: slot for slot in layout.slots}
+        self.lines = np.flatnonzero([line.input in slots for line in addresser.lines])
+        own = [addresser.lines[i] for i in self.lines]
+        self._resolver = _Resolver(own, addresser.index)
+        sources, bags, weighted = [], [], []
+        for i, line in enumerate(own):
+            feature, values, lengths, weights = slots[line.input]
+            first = layout.lines[1] if feature.vocabulary_size is None else 0
+            sources.append(first + values.start + line.place)
+            if lengths is not None:
+                bags.append((i, lengths, line.place))
+            if weights is not None:
+                weighted.append((i, weights.start + line.place))
+        self._sources = np.array(sources, np.intp)
+        self._bags, self._weighted = (np.array(a).T if a else None for a in (bags, weighted))
+
+    def rows(self, block: Block) -> tuple[np.ndarray, np.ndarray | None]:
+        """Returns what `Addresser.rows` does, for its own lines."""
+        ids = np.concatenate((block.ints, block.keys)).take(self._sources, axis=0)
+        absent = weights = None
+        if self._bags is not None:
+            lines, lengths, places = self._bags
+            absent = np.zeros(ids.shape, bool)
+            absent[lines] = places[:, None] >= block.ints[lengths]
+        if self._weighted is not None:
+            lines, sources = self._weighted
+            weights = np.ones(ids.shape, np.float32)
+            weights[lines] = block.floats[sources]
+        return self._resolver.rows(ids, absent), weights
+
+
+class _Resolver:
+    """Turns the ids and keys of some lines into rows."""
+
+    def __init__(self, lines: Sequence[Line], index: KeyIndex | None) -> None:
+        self._lines, self._index = lines, index
+        self._offsets = np.array([line.offset for line in lines], np.int64)[:, None]
+        self._limits = np.array([line.limit for line in lines], np.uint64)[:, None]
+        self._is_static = np.array([line.hashed is None for line in lines], bool)[:, None]
+        self._hash_lines = np.flatnonzero(~self._is_static)
+        self._hash_tables = np.array([line.hashed for line in lines if line.hashed is not None])
+        tables = np.array([line.table for line in lines])
+        changed = {line.table: line.changes for line in lines if line.changes is not None}
+        self._changes = [(np.flatnonzero(tables == name), each) for name, each in changed.items()]
+
+    def rows(self, rows: np.ndarray, absent: np.ndarray | None) -> np.ndarray:
+        """Works in place on `int64[lines, batch]`."""
+        keys = [rows[lines] for lines, _ in self._changes]
+        absent = self._locate(rows, absent)
+        for own, (lines, changes) in zip(keys, self._changes, strict=True):
+            rows[lines] = changes.apply(own, rows[lines])
+        if absent is not None:
+            np.putmask(rows, absent, ABSENT)
+        return rows
+
+    def _locate(self, rows: np.ndarray, absent: np.ndarray | None) -> np.ndarray | None:
+        """Turns ids into the full export's rows, in place. Returns the places that hold no id."""
+        if self._index:
+            # A few lines at a time, so that the search's temporaries stay in the processor's cache.
+            step = max(2**15 // max(rows.shape[1], 1), 1)
+            for start in range(0, len(self._hash_lines), step):
+                lines, tables = (
+                    a[start : start + step] for a in (self._hash_lines, self._hash_tables)
+                )
+                rows[lines] = self._index.find(tables, rows[lines])
+        outside = rows.view(np.uint64) >= self._limits
+        if absent is None and not np.count_nonzero(outside):
+            rows += self._offsets
+            return None
+        wrong = outside & self._is_static
+        if wrong.any():
+            absent = (rows == NO_ID) if absent is None else absent | (rows == NO_ID)
+            self._refuse(rows, wrong & ~absent)
+        rows += self._offsets
+        rows |= -outside.view(np.int8)  # `UNKNOWN` is all ones, and this does not branch.
+        return absent
+
     def _refuse(self, ids: np.ndarray, wrong: np.ndarray) -> None:
         if wrong.any():
-            sample, line = np.argwhere(wrong.T)[0]
-            lookup = self._lookups[line]
+            sample, at = np.argwhere(wrong.T)[0]
+            line = self._lines[at]
             raise InputError(
-                f"Feature {lookup.input!r} has the id {ids[line, sample]} in sample {sample}, but "
-                f"table {lookup.table!r} takes ids from 0 to {self._limits[line, 0] - 1}. Mark a "
+                f"Feature {line.input!r} has the id {ids[at, sample]} in sample {sample}, but "
+                f"table {line.table!r} takes ids from 0 to {line.limit - 1}. Mark a "
                 "missing id with recjax.NO_ID."
             )
 

@@ -1,32 +1,68 @@
 """Turns whatever a request holds into batches of dense values and ids."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
-from recjax.data import Batch, Loader, Transform, encode_dataset
+from recjax.data.batch import Batch
 from recjax.data.schema import DenseColumn, Schema, SparseColumn
 from recjax.data.sources import discovery
+from recjax.data.transform import Transform
 from recjax.embeddings.pooling import Ids
 from recjax.errors import InputError
+from recjax.serving.addresses import Addressed, Addresser
+from recjax.serving.columns import Column, columns_of
 from recjax.serving.folder import Contents, Export, Function
+from recjax.serving.row_reader import RowReader
 
 _PREPROCESSED_ROWS_PER_READ = 2**15
+
+Samples = Addressed | tuple[ArrayLike, Ids]
+"""A batch with its addresses, or its dense values and ids."""
 
 
 class Encoder:
     """Reads raw rows with an export's transform, and encoded ones as they are."""
 
-    def __init__(self, export: Export, before: "Encoder | None" = None) -> None:
+    def __init__(
+        self, export: Export, addresser: Addresser, before: "Encoder | None" = None
+    ) -> None:
         is_loaded = before and before._contents.transform == export.contents.transform
         self._transform: Transform | None = (
             before._transform if before and is_loaded else export.load_transform()
         )
         self._contents: Contents = export.contents
+        self._addresser = addresser
         self._transforms: dict[tuple[str, bool], Transform] = {}
+        self._readers: dict[tuple[str, bool], RowReader] = {}
+
+    def request(
+        self, rows: Any, context: Mapping[str, Any] | None, encoded: bool, signature: Function
+    ) -> Iterable[Samples]:
+        """Returns the batches of rows in any form, by the shortest way."""
+        if not isinstance(rows, Batch) and not discovery.is_path(rows):
+            return [self.reader(signature, encoded).read(rows, context)]
+        if context is not None:
+            raise InputError("A context goes with dicts or a table, not with files or a Batch.")
+        return self.samples(rows, encoded, signature)
+
+    def reader(self, signature: Function, encoded: bool) -> RowReader:
+        """Returns the reader of rows that are in memory."""
+        if (key := (signature.name, encoded)) not in self._readers:
+            self._readers[key] = RowReader(self.transform_for(signature, encoded), self._addresser)
+        return self._readers[key]
+
+    def columns(self, signature: Function) -> tuple[Column, ...]:
+        """Returns the columns that a request must have, unless it is encoded."""
+        return columns_of(self.transform_for(signature, False).schema)
+
+    @property
+    def takes_raw_rows(self) -> bool:
+        return self._transform is not None
 
     def samples(
         self, rows: Any, encoded: bool, signature: Function
@@ -59,6 +95,8 @@ class Encoder:
                 f"The model was exported without a transform, so nothing shows that the ids in "
                 f"{folder} are its own. Export it with the transform."
             )
+        from recjax.data import Loader, encode_dataset  # They bring all of preprocessing.
+
         dataset = encode_dataset(self._transform, folder, folder)
         with Loader(dataset, _PREPROCESSED_ROWS_PER_READ) as loader:
             yield from loader.batches()

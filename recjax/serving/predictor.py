@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import jax
@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from recjax.embeddings.pooling import Ids
 from recjax.errors import InputError
 from recjax.serving.cache import CacheStats
-from recjax.serving.folder import Export, Function
+from recjax.serving.folder import Export
 from recjax.serving.programs import padded_sizes
 from recjax.serving.stores.selection import MEMORY
 from recjax.serving.version import Settings, Version
@@ -60,7 +60,14 @@ class Predictor:
         self._publishing = threading.Lock()
         self._version: Version | None = self._load(model, store)
 
-    def predict(self, rows: Any, *, encoded: bool = False, signature: str | None = None) -> Any:
+    def predict(
+        self,
+        rows: Any,
+        *,
+        context: Mapping[str, Any] | None = None,
+        encoded: bool = False,
+        signature: str | None = None,
+    ) -> Any:
         """Returns the model's output for each row, in order. No label is needed.
 
         For one label that is `float32[rows]` probabilities. A signature that has several outputs,
@@ -70,6 +77,8 @@ class Predictor:
             rows: A dict, a list of dicts, a dict of lists, a Polars, pandas or Arrow table, or a
                 file, folder or glob; or a `Batch`, whose padding is left out; or the output of
                 `preprocess`, whose held-out rows are taken.
+            context: The columns that all rows share, such as a user's, when the rows are the
+                candidates. They are parsed and looked up once.
             encoded: The columns hold dense values and ids that are encoded already. They always do
                 for a model that was exported without a transform.
             signature: One of `signatures`; by default the first.
@@ -78,48 +87,59 @@ class Predictor:
             InputError: Naming the row and column of a bad value.
             StoreError: A row that is not in the cache could not be read.
         """
-        version = self._current()
+        version = self.version
         chosen = version.export.contents.signature(signature)
-        return _joined(
-            version.score(version.encoder.samples(rows, encoded, chosen), chosen), chosen
-        )
+        samples = version.encoder.request(rows, context, encoded, chosen)
+        return _bare(version.score_all(samples, chosen))
 
     def predict_chunks(
         self, rows: Any, *, encoded: bool = False, signature: str | None = None
     ) -> Iterator[Any]:
         """Yields what `predict` returns in parts, from one version, reading files as it goes."""
-        version = self._current()
+        version = self.version
         chosen = version.export.contents.signature(signature)
         return map(_bare, version.score(version.encoder.samples(rows, encoded, chosen), chosen))
 
     def predict_arrays(self, dense: ArrayLike, ids: Ids, *, signature: str | None = None) -> Any:
         """Returns what `predict` does for `[batch, num_dense]` values and a collection's `ids`."""
-        version = self._current()
+        version = self.version
         chosen = version.export.contents.signature(signature)
-        return _joined(version.score([(dense, ids)], chosen), chosen)
+        return _bare(version.score_all([(dense, ids)], chosen))
 
     @property
     def signatures(self) -> dict[str, tuple[str, ...]]:
         """The names of each signature's outputs."""
-        signatures = self._current().export.contents.signatures
+        signatures = self.version.export.contents.signatures
         return {each.name: tuple(output.name for output in each.outputs) for each in signatures}
 
     def warm_up(self, batch_sizes: Iterable[int] | None = None) -> None:
         """Compiles now for requests of these sizes, by default of every size."""
         largest = self._settings.max_batch_size
-        self._current().compile(padded_sizes(largest) if batch_sizes is None else batch_sizes)
+        self.version.compile(padded_sizes(largest) if batch_sizes is None else batch_sizes)
 
-    def publish(self, model: str | os.PathLike[str], *, store: str | None = None) -> None:
+    def publish(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        store: str | None = None,
+        allow_other_inputs: bool = False,
+    ) -> None:
         """Switches to another export, in the same store unless one is given.
 
         The new version is loaded, and compiled for the sizes in use, while the old one serves. A
         request is answered by the version that it began with. After an error the old one stays.
         Within a chain of deltas, forward or back, the cache stays warm.
+
+        Raises:
+            InputError: Also for a model with other columns, signatures or outputs, which would
+                fail today's callers, unless `allow_other_inputs`.
         """
         with self._publishing:
             store = self._store if store is None else store
-            before = self._current()
+            before = self.version
             version = self._load(model, store, before if store == self._store else None)
+            if not allow_other_inputs:
+                version.check_replaces(before)
             version.compile(before.compiled_sizes)
             version.take_over_from(before)
             self._version, self._store = version, store
@@ -127,7 +147,7 @@ class Predictor:
     @property
     def stats(self) -> CacheStats:
         """The cache's counts. They start anew when `publish` leaves a chain of deltas."""
-        return self._current().cache.stats
+        return self.version.cache.stats
 
     def close(self) -> None:
         """Frees the cache and closes the store, once the requests under way are answered."""
@@ -145,16 +165,12 @@ class Predictor:
     ) -> Version:
         return Version(Export.open(model, verify=self._verify), store, self._settings, before)
 
-    def _current(self) -> Version:
+    @property
+    def version(self) -> Version:
+        """What is served now, for the server. Its own interface may change in any release."""
         if (version := self._version) is None:
             raise InputError("This predictor is closed. Make a new one.")
         return version
-
-
-def _joined(parts: Iterable[dict[str, np.ndarray]], signature: Function) -> Any:
-    none = {each.name: np.zeros((0, *each.shape), each.dtype) for each in signature.outputs}
-    all_parts = [none, *parts]
-    return _bare({name: np.concatenate([part[name] for part in all_parts]) for name in none})
 
 
 def _bare(outputs: dict[str, np.ndarray]) -> Any:

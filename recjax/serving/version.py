@@ -2,8 +2,8 @@
 
 import collections
 import dataclasses
-import functools
 from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,10 @@ from recjax.embeddings.pooling import Ids
 from recjax.errors import InputError
 from recjax.serving import dense as dense_model
 from recjax.serving import scoring
-from recjax.serving.addresses import Addresser
+from recjax.serving.addresses import ABSENT, Addressed, Addresser
 from recjax.serving.cache import Cache, GroupCache
 from recjax.serving.deltas import Layers, changed_keys
-from recjax.serving.encoder import Encoder
+from recjax.serving.encoder import Encoder, Samples
 from recjax.serving.folder import Export, Function
 from recjax.serving.programs import Programs, padded_size
 from recjax.serving.slots import ABSENT_SLOT
@@ -65,7 +65,6 @@ class Version:
             ]
             for signature in contents.signatures
         }
-        self.encoder: Encoder = Encoder(export, before.encoder if before else None)
         if before:
             self.cache: Cache = before.cache
             self._layers = self.cache.load(export)
@@ -82,6 +81,7 @@ class Version:
             ]
             self.cache = Cache(parts, layers, settings.hit_rate_threshold)
             self.cache.load(export)
+        self.encoder: Encoder = Encoder(export, self._addresser, before.encoder if before else None)
         is_compiled = before and _programs_of(before.export) == _programs_of(export)
         self._programs: Programs = (
             before._programs if before and is_compiled else self._define(device)
@@ -120,8 +120,10 @@ class Version:
             name, size, weighted = key
             signature = contents.signature(name)
             num_dense = len(contents.dense) if signature.dense else 0
+            packing = _Packing(size, num_lines, num_dense, weighted)
 
-            def score(weights: list, arrays: list, dense: jax.Array, *ids: jax.Array) -> list:
+            def score(weights: list, arrays: list, packed: jax.Array) -> list:
+                dense, *ids = packing.parts(packed)
                 vectors, present = scoring.activations(groups, device.platform, arrays, *ids)
                 outputs = functions[name].call(
                     weights,
@@ -131,18 +133,41 @@ class Version:
                 )
                 return [jax.nn.sigmoid(*outputs)] if signature.gives_logit else outputs
 
-            return jax.jit(score).lower(
-                *constant,
-                jax.ShapeDtypeStruct((size, num_dense), jnp.float32),
-                jax.ShapeDtypeStruct((num_lines, size), jnp.int32),
-                jax.ShapeDtypeStruct((num_lines, size), jnp.float32) if weighted else None,
-            )
+            packed = jax.ShapeDtypeStruct((packing.length,), jnp.int32)
+            return jax.jit(score).lower(*constant, packed)
 
         return Programs(lower)
 
     @property
     def compiled_sizes(self) -> list[int]:
         return sorted({size for _, size, _ in list(self._programs)})
+
+    def check_replaces(self, old: "Version") -> None:
+        """Raises `InputError` unless it takes and gives what `old` does."""
+        mine, theirs = self._interface(), old._interface()
+        if mine == theirs:
+            return
+        changes = [
+            f"{verb} {', '.join(sorted(parts)[:8])}{', ...' * (len(parts) > 8)}"
+            for verb, parts in (("adds", mine - theirs), ("lacks", theirs - mine))
+            if parts
+        ]
+        raise InputError(
+            f"{self.export.path} has other inputs or outputs than {old.export.path}, which is "
+            f"being served: it {' and '.join(changes)}. Serve it separately or, once the callers "
+            "are ready, publish it with allow_other_inputs=True."
+        )
+
+    def _interface(self) -> set[str]:
+        signatures = self.export.contents.signatures
+        parts = {"raw rows" if self.encoder.takes_raw_rows else "encoded rows"}
+        if len(signatures) > 1:
+            parts.add(f"the default signature {signatures[0].name}")
+        for signature in signatures:
+            of = f" of {signature.name}" * (signature.name != "score")
+            parts.update(f"the column {each}{of}" for each in self.encoder.columns(signature))
+            parts.update(f"the output {each.name}{of}" for each in signature.outputs)
+        return parts
 
     def compile(self, sizes: Iterable[int]) -> None:
         """Compiles all that requests of these sizes need."""
@@ -153,7 +178,7 @@ class Version:
             self.cache.compile(size)
 
     def score(
-        self, samples: Iterable[tuple[ArrayLike, Ids]], signature: Function
+        self, samples: Iterable[Samples], signature: Function
     ) -> Iterator[dict[str, np.ndarray]]:
         """Yields the outputs in order. The next part is prepared while the device runs one."""
         running: collections.deque[tuple[list[jax.Array], int, int]] = collections.deque()
@@ -166,47 +191,98 @@ class Version:
         if running:
             yield _finish(signature, *running.popleft())
 
+    def score_all(self, samples: Iterable[Samples], signature: Function) -> dict[str, np.ndarray]:
+        """Returns the outputs of all samples, in arrays that the caller may change."""
+        parts = list(self.score(samples, signature)) or [
+            {each.name: np.zeros((0, *each.shape), each.dtype) for each in signature.outputs}
+        ]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
     def _start_all(
-        self, samples: Iterable[tuple[ArrayLike, Ids]], signature: Function
+        self, samples: Iterable[Samples], signature: Function
     ) -> Iterator[tuple[list[jax.Array], int]]:
         largest, size = self._max_batch_size, 1
-        num_dense = len(self.export.contents.dense) if signature.dense else 0
-        for given, ids in samples:
-            dense = np.asarray(given, np.float32)
-            if dense.ndim == 2 and not signature.dense:
-                dense = dense[:, :0]
-            if dense.ndim != 2 or dense.shape[1] != num_dense:
-                raise InputError(
-                    f"The dense values must be [batch, {num_dense}]; got {list(dense.shape)}."
-                )
-            rows, weights = self._addresser.rows(ids, len(dense), self._unread[signature.name])
-            for name, values in (("dense values", dense.T), ("weights", weights)):
-                if values is not None and not (finite := np.isfinite(values)).all():
-                    row = finite.all(axis=0).argmin() + 1
+        for each in samples:
+            whole = each if isinstance(each, Addressed) else self._address(*each, signature)
+            for name, values in (("dense values", whole.dense.T), ("weights", whole.weights)):
+                if values is not None and np.count_nonzero(np.isfinite(values)) < values.size:
+                    row = np.isfinite(values).all(axis=0).argmin() + 1
                     raise InputError(f"The {name} of row {row} hold NaN or infinity.")
-            for start in range(0, len(dense), largest):
-                part, count = slice(start, start + largest), min(len(dense) - start, largest)
+            for start in range(0, len(whole.dense), largest):
+                count = min(len(whole.dense) - start, largest)
                 # A request's short end takes the program that is already compiled for it.
                 size = max(size, padded_size(count, largest))
-                call = functools.partial(
-                    self._start,
-                    self._programs[signature.name, size, weights is not None],
-                    _padded(dense[part].T, size, 0).T,
-                    None if weights is None else _padded(weights[:, part], size, 0),
-                )
-                yield self.cache.run(rows[:, part], call, self._layers), count
+                yield self._start(signature, whole, slice(start, start + count), size), count
+
+    def _address(self, given: ArrayLike, ids: Ids, signature: Function) -> Addressed:
+        num_dense = len(self.export.contents.dense) if signature.dense else 0
+        dense = np.asarray(given, np.float32)
+        if dense.ndim == 2 and not signature.dense:
+            dense = dense[:, :0]
+        if dense.ndim != 2 or dense.shape[1] != num_dense:
+            raise InputError(
+                f"The dense values must be [batch, {num_dense}]; got {list(dense.shape)}."
+            )
+        unread = self._unread[signature.name]
+        return Addressed(dense, *self._addresser.rows(ids, len(dense), unread))
 
     def _start(
-        self,
-        program: jax.stages.Compiled,
-        dense: np.ndarray,
-        weights: np.ndarray | None,
-        arrays: list[jax.Array],
-        slots: np.ndarray,
+        self, signature: Function, whole: Addressed, part: slice, size: int
     ) -> list[jax.Array]:
-        if slots.shape[1] < len(dense):
-            slots = _padded(slots, len(dense), ABSENT_SLOT)
-        return program(self._weights, arrays, dense, slots, weights)
+        """Starts the program of `size` on some of the samples."""
+        rows, count, weighted = (
+            whole.rows[:, part],
+            part.stop - part.start,
+            whole.weights is not None,
+        )
+        program = self._programs[signature.name, size, weighted]
+        packing = _Packing(size, len(rows), whole.dense.shape[1], weighted)
+        packed = np.zeros(packing.length, np.int32)  # New each time: a device may read it later.
+        dense, slots, weights = packing.parts(packed)
+        dense[:count] = whole.dense[part]
+        if count < size:
+            slots[:, count:] = ABSENT_SLOT
+        if whole.weights is not None:
+            weights[:, :count] = whole.weights[:, part]
+        # The cache is asked once for a row that samples share, so it counts as one use.
+        shared = []
+        for lines, first, last in whole.shared:
+            first, last = max(first - part.start, 0), min(last - part.start, count)
+            if first + 1 < last:
+                rows = rows if shared else rows.copy()
+                rows[lines, first + 1 : last] = ABSENT
+                shared.append((lines, first, last))
+
+        def start(arrays: list[jax.Array], found: np.ndarray) -> list[jax.Array]:
+            slots[:, :count] = found
+            for lines, first, last in shared:
+                slots[lines, first + 1 : last] = found[lines, first, None]
+            return program(self._weights, arrays, packed)
+
+        return self.cache.run(rows, start, self._layers)
+
+
+class _Packing(NamedTuple):
+    """A batch as one `int32` vector, since each argument costs a transfer to the device."""
+
+    size: int
+    num_lines: int
+    num_dense: int
+    weighted: bool
+
+    @property
+    def length(self) -> int:
+        return self.size * (self.num_dense + self.num_lines * (1 + self.weighted))
+
+    def parts(self, packed: Any) -> tuple[Any, Any, Any]:
+        """Returns views of the dense values, the slots and any weights, on the host or a device."""
+        size, num_lines, num_dense, weighted = self
+        first, last = size * num_dense, size * (num_dense + num_lines)
+        return (
+            packed[:first].view(np.float32).reshape(size, num_dense),
+            packed[first:last].reshape(num_lines, size),
+            packed[last:].view(np.float32).reshape(num_lines, size) if weighted else None,
+        )
 
 
 def _programs_of(export: Export) -> list[object]:
@@ -215,21 +291,13 @@ def _programs_of(export: Export) -> list[object]:
     return [contents.dense, *((each, contents.files[each.file]) for each in contents.signatures)]
 
 
-def _padded(matrix: np.ndarray, num_columns: int, value: int) -> np.ndarray:
-    """Returns a private copy, since a device may read an argument's memory later."""
-    padded = np.empty_like(matrix, shape=(len(matrix), num_columns))
-    padded[:, : matrix.shape[1]] = matrix
-    padded[:, matrix.shape[1] :] = value
-    return padded
-
-
 def _finish(
     signature: Function, results: list[jax.Array], count: int, num_before: int
 ) -> dict[str, np.ndarray]:
     outputs = {}
     for output, result in zip(signature.outputs, results, strict=True):
         values = outputs[output.name] = np.asarray(result)[:count]
-        if (bad := np.isnan(values)).any():
+        if np.count_nonzero(bad := np.isnan(values)):
             raise InputError(
                 f"The score of row {num_before + np.argwhere(bad)[0, 0] + 1} is NaN: its dense "
                 "values or weights are too large for the model."

@@ -2,6 +2,7 @@ import pytest
 
 from tests.serving.redis_server import RedisServer
 from tests.serving.samples import make_trained
+from tests.serving.shop import fit, make_shop
 
 
 @pytest.fixture(scope="session")
@@ -12,6 +13,16 @@ def trained():
 @pytest.fixture(scope="session")
 def exported(trained, tmp_path_factory):
     return trained.export(tmp_path_factory.mktemp("export"))
+
+
+@pytest.fixture(scope="session")
+def shop(tmp_path_factory):
+    return make_shop(fit(tmp_path_factory.mktemp("fit")))
+
+
+@pytest.fixture(scope="session")
+def shop_export(shop, tmp_path_factory):
+    return shop.export(tmp_path_factory.mktemp("shop"))
 
 
 @pytest.fixture
