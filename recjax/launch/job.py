@@ -10,6 +10,7 @@ from recjax.config.run import RunConfig
 from recjax.errors import InputError
 from recjax.launch.gcloud import say
 from recjax.sharding.hardware import Hardware
+from recjax.training.resume.start import check_model
 from recjax.training.sizing.fit import require_fit
 from recjax.training.state import Blueprint
 
@@ -82,7 +83,8 @@ class Job:
 
 
 def check_plan(config: RunConfig, hardware: Hardware, *, is_synthetic: bool = False) -> None:
-    """Raises `InputError` if the model does not fit, and says so if that cannot be known."""
+    """Raises `InputError` if the model is wrong or too large. Says so if its size is unknown."""
+    check_model(config)
     try:
         blueprint = Blueprint.stated(config)
     except InputError as error:

@@ -1,6 +1,7 @@
 """No test here can reach a cloud: PATH is empty, or its gcloud has no network but loopback."""
 
 import io
+import sys
 import tarfile
 
 import pytest
@@ -50,8 +51,9 @@ def machines(empty_path, monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def launch(small_checkout):
+def launch(small_checkout, monkeypatch):
     """`cloud.launch`, with little to upload unless a later --source names more."""
+    monkeypatch.setattr(sys, "path", sys.path.copy())  # --package adds to it.
     return lambda step, *flags: cloud.launch(step, f"--source={small_checkout}", *flags)
 
 

@@ -55,9 +55,7 @@ _SCRIPTS = {
         source "$STAND_IN_CLOUD/$1.sh" """,
 }
 
-# Real workers keep the code at one path. Collectives hang if the paths in their programs differ.
 REAL_RECJAX = f"""
-    export JAX_HLO_SOURCE_FILE_CANONICALIZATION_REGEX='.*/'
     export PYTHONPATH=${{0%/venv/bin/recjax}}/source:$PYTHONPATH
     exec {sys.executable} -m recjax "${{@//gs:\\/\\//$STAND_IN_CLOUD/}}" """
 """The uploaded code on this Python, with a folder for the bucket."""

@@ -91,3 +91,19 @@ def test_mistakes_are_caught_before_anything_is_created(launch, capsys, flag, me
 def test_an_incomplete_command_or_machine(capsys, argv, message):
     assert main.run(["launch", *argv]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("section", ["model", "task"])
+def test_a_class_that_the_workers_would_lack_is_refused(
+    launch, capsys, monkeypatch, pytestconfig, section
+):
+    monkeypatch.chdir(pytestconfig.rootpath / "examples")
+    assert launch("train", *TPU_VM, *JOB, f"--config=own_{section}.toml") == 2
+    assert f"the workers would not get own_{section}.py" in capsys.readouterr().err
+
+
+def test_a_missing_class_is_refused_though_the_fit_is_unknown(launch, capsys, pytestconfig):
+    flags = "--config=criteo_small_dlrm", "--data=gs://bucket/day_0", "--workdir=gs://bucket/run"
+    own = f"--package={pytestconfig.rootpath / 'examples'}", "--set=task.kind=own_task:Pairwize"
+    assert launch("train", *TPU_VM, *flags, *own) == 2
+    assert "Did you mean 'Pairwise'?" in capsys.readouterr().err

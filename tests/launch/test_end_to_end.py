@@ -98,3 +98,11 @@ def test_queued_spot_with_a_preemption(api, machines, train_criteo, workdir, cap
     assert "Resuming from step" in capsys.readouterr().out
     assert [change for change, _, _ in api.changes] == ["create", "delete"] * 2
     assert machines.num_starts(0) == machines.num_starts(1) == 2
+
+
+def test_a_users_own_model(launch_train, pytestconfig):
+    folder = pytestconfig.rootpath / "examples"
+    flags = f"--package={folder}", f"--config={folder}/own_model.toml", *ROUTES["instance"]
+    small = "data.synthetic.eval_rows=2000", "train.steps=200", "embeddings.kernel=xla"
+    result = launch_train(*flags, *(f"--set={setting}" for setting in small))
+    assert result["steps"] == 200 and result["auc"] > 0.65
