@@ -6,8 +6,9 @@ import dataclasses
 from collections.abc import Iterator
 from typing import ClassVar, Literal
 
+from recjax.data import events
 from recjax.data.groups import Categorical, Cross, Dense, Label
-from recjax.data.schema import Feature, Schema, SideTable, SparseColumn, TimeUnit
+from recjax.data.schema import Feature, History, Schema, SideTable, SparseColumn, TimeUnit
 from recjax.data.sources.chunk import WEIGHTS
 from recjax.errors import InputError, suggest
 
@@ -52,7 +53,7 @@ class DataConfig:
 
     Attributes:
         preset: `criteo` supplies the columns of Criteo's click logs and holds out the last seventh.
-        label: The column of labels.
+        label: The column of labels, or `""` for a log in which every row is a positive.
         positive_labels: Labels that mean 1, if they are not 1 and 0.
         negative_labels: Labels that mean 0.
         dense: Groups of numeric columns.
@@ -68,7 +69,8 @@ class DataConfig:
         missing: Texts that mean a missing value, beside the empty one.
         skip_bad_rows: Leaves out and counts the rows that would otherwise be errors.
         eval_fraction: The share of rows that is held out.
-        split: Whether those are the last rows, random ones, the latest, or every n-th.
+        split: Whether those are the last rows, random ones, the latest, or every n-th. `last`
+            holds out each user's last event; `last_two` tests on it, and evaluates the one before.
         eval_data: Separate evaluation files, relative to the folder that holds the data.
         shuffle: Whether preprocessing shuffles the training rows.
         synthetic: What `--data=synthetic` generates.
@@ -86,6 +88,8 @@ class DataConfig:
         test_from: In a split by time, the first time of the test rows.
         side_tables: Tables of users, items or the like, which are joined to each row.
         unseen_rate: The share of a vocabulary's ids that training replaces by id 0.
+        history: Adds each user's earlier events to the rows of a log.
+        catalogue: For retrieval, the item's feature, and then the log's other columns of an item.
     """
 
     preset: Literal["criteo"] | None = None
@@ -105,7 +109,7 @@ class DataConfig:
     missing: tuple[str, ...] = ()
     skip_bad_rows: bool = False
     eval_fraction: float | None = None
-    split: Literal["tail", "random", "time", "interleaved"] = "tail"
+    split: Literal["tail", "random", "time", "interleaved", "last", "last_two"] = "tail"
     eval_data: str | None = None
     shuffle: bool = True
     synthetic: Synthetic = Synthetic()
@@ -123,6 +127,8 @@ class DataConfig:
     test_from: str | float | None = None
     side_tables: tuple[SideTable, ...] = ()
     unseen_rate: float = 0.0
+    history: History | None = None
+    catalogue: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         self._check_split()
@@ -154,6 +160,7 @@ class DataConfig:
                 "latin-1, cp1252 or utf-16."
             ) from None
         _check_names(self.schema())
+        events.check_catalogue(self.schema())
 
     def _check_split(self) -> None:
         for part in ("eval", "test"):
@@ -170,6 +177,14 @@ class DataConfig:
                     f"and data.{part}_fraction."
                 )
         share = self.held_out_fraction + self.test_fraction
+        if self.history and (self.eval_data or self.test_data):
+            raise InputError("Histories need all events in one log. Hold rows out with data.split.")
+        if self.held_out_last:
+            if share or not self.history:
+                raise InputError(
+                    f'data.split = "{self.split}" needs data.history, and replaces the fractions.'
+                )
+            return
         if share >= 1:
             raise InputError("data.eval_fraction and data.test_fraction leave nothing to train on.")
         if self.split == "random" and not (self.shuffle and share):
@@ -178,6 +193,11 @@ class DataConfig:
             raise InputError('data.split = "time" needs the column data.time.')
         if self.split != "tail" and not share and (self.eval_from, self.test_from) == (None, None):
             raise InputError(f'data.split = "{self.split}" needs data.eval_fraction.')
+
+    @property
+    def held_out_last(self) -> int:
+        """How many of each user's last events are held out."""
+        return {"last": 1, "last_two": 2}.get(self.split, 0)
 
     @property
     def held_out_fraction(self) -> float:
@@ -245,7 +265,10 @@ class DataConfig:
             time_unit=self.time_unit,
             time_format=self.time_format,
             side_tables=self.side_tables,
+            history=self.history,
+            catalogue=self.catalogue,
         )
+        schema = events.with_histories(schema)
         return schema.with_raw_keys() if raw_keys else schema
 
     def _names(self, group: Dense | Categorical, prefix: str, in_preset: int) -> tuple[str, ...]:
@@ -413,6 +436,6 @@ def _check_names(schema: Schema) -> None:
                     f"Cross {column.name!r} needs {name!r} to be a categorical feature with one id "
                     f"a row. {suggest(name, single)}"
                 )
-    for name in (*schema.training_columns, *schema.inputs):
+    for name in (*schema.of_log.training_columns, *schema.of_log.inputs):
         if schema.columns and name.removesuffix(WEIGHTS) not in schema.columns:
             raise InputError(f"data.columns lacks {name!r}. {suggest(name, schema.columns)}")

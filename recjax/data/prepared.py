@@ -195,7 +195,7 @@ def encode_dataset(
                 "other things. Give the raw data instead."
             )
     else:
-        found = side_tables.find_log(source, Request(transform.schema))
+        found = side_tables.find_log(source, Request(transform.schema.of_log))
         name = manifest.digest([1, found.identity, transform.fingerprint, skip_bad_rows])
         folder, workers = Path(cache_dir) / name, Workers(DEFAULT_MEMORY, None, show_progress)
         arguments = transform, found, folder, workers, skip_bad_rows

@@ -20,6 +20,11 @@ MAX_BAG_SIZE = 4096
 MAX_VOCABULARY_SIZE = 2**31 - 1
 KEY_RULES = 2
 """The version of the rules for keys and numbers that a new transform gets."""
+HISTORY = "_history"
+"""Follows a feature's name in that of its bag of earlier events."""
+GAPS, END = "history_gaps", -1
+"""The dense column of a packed history, and what it holds for the last event of a sequence."""
+NEGATIVE = "history:negative"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +78,7 @@ class DenseColumn:
         vector: The column that holds this number at `index`, among `size`; otherwise the number is
             all of the column `name`.
         float64: Whether it is filled and standardized from float64 values. Fitting decides that.
+        padded: Whether its vector may be shorter, and is filled, or longer, and loses its start.
     """
 
     LAST_FIELD_OF_VERSION_1: ClassVar[str] = "standardize"
@@ -88,6 +94,7 @@ class DenseColumn:
     size: int = 1
     separator: str | None = None
     float64: bool = False
+    padded: bool = False
 
     @property
     def column(self) -> str:
@@ -196,11 +203,44 @@ class SideTable:
 
 
 @dataclasses.dataclass(frozen=True)
+class History:
+    """Gives each row of a log its user's earlier events that have a positive label.
+
+    Attributes:
+        features: Those that describe an event, the item first. Each gets a bag named
+            `<feature>_history` in its own table, oldest first.
+        length: The most events that a row keeps, which are the latest.
+        min_length: Rows with fewer earlier events are left out.
+        packed: Makes the training rows whole sequences, laid end to end, for `next_item`. The dense
+            column `history_gaps` then has the seconds from each event to the next.
+        negative: A column with an item that the user did not choose. Each row is followed by a
+            copy with that item and the label 0.
+    """
+
+    features: tuple[str, ...]
+    length: int = 50
+    min_length: int = 0
+    packed: bool = False
+    negative: str | None = None
+
+    def __post_init__(self) -> None:
+        if not self.features or len(set(self.features)) < len(self.features):
+            raise InputError("data.history.features needs distinct names, the item's first.")
+        if not (2 <= self.length <= MAX_BAG_SIZE and 0 <= self.min_length <= self.length):
+            raise InputError(
+                f"data.history needs a length from 2 to {MAX_BAG_SIZE}, and a min_length from 0 to "
+                f"that; got {self.length} and {self.min_length}."
+            )
+        if self.packed and self.negative:
+            raise InputError("A packed history has no labels, so it takes no negative.")
+
+
+@dataclasses.dataclass(frozen=True)
 class Schema:
     """Everything that decides how a raw row is read; `DataConfig` describes most fields.
 
     Attributes:
-        label: The column of the first label.
+        label: The column of the first label. If it is empty, every row is a positive.
         key_rules: How values become keys and numbers. 1 is as in the first release.
         label_columns: What `data.labels` says. Read `labels`, which is never empty.
     """
@@ -228,6 +268,21 @@ class Schema:
     time_unit: TimeUnit = "s"
     time_format: str | None = None
     side_tables: tuple[SideTable, ...] = ()
+    history: History | None = None
+    catalogue: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def of_log(self) -> Self:
+        """The schema of a log of events, which lacks the histories and may have negatives."""
+        if self.history is None:
+            return self
+        made = {name + HISTORY for name in self.history.features}
+        sparse = [column for column in self.sparse if column.name not in made]
+        if self.history.negative:
+            item = next(column for column in sparse if column.name == self.history.features[0])
+            sparse.append(dataclasses.replace(item, name=NEGATIVE, column=self.history.negative))
+        dense = tuple(column for column in self.dense if not column.padded)
+        return dataclasses.replace(self, sparse=tuple(sparse), dense=dense, history=None)
 
     @functools.cached_property
     def labels(self) -> tuple[LabelColumn, ...]:

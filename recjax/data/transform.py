@@ -13,6 +13,7 @@ import pydantic
 from recjax.data import hashing
 from recjax.data.batch import Batch
 from recjax.data.block import Block, Layout
+from recjax.data.catalogue import Catalogue
 from recjax.data.config import DataConfig
 from recjax.data.parser import Parser
 from recjax.data.parser.side_tables import FOLDER, SideTables
@@ -49,6 +50,7 @@ class Transform:
     Attributes:
         schema: The columns, with every vocabulary's fitted size.
         features: Those of the batches that it makes.
+        catalogue: The training items, if `data.catalogue` is set.
         num_dense: The width of their dense values.
         fingerprint: Equal for transforms with the same settings and fitted values. It leaves out
             `key_rules`, under all of which an id means the same key.
@@ -61,8 +63,9 @@ class Transform:
         vocabularies: Vocabularies,
         checksum: str,
         side_tables: SideTables | None = None,
+        catalogue: Catalogue | None = None,
     ):
-        self.side_tables = side_tables
+        self.side_tables, self.catalogue = side_tables, catalogue
         self._whole_schema, self._moments, self._checksum = schema, dict(moments), checksum
         self._version = _FORMAT.version
         self._vocabularies = vocabularies
@@ -103,7 +106,8 @@ class Transform:
     def _content(self) -> dict[str, Any]:
         content = {"moments": self._moments, "vocabularies": self._checksum}
         joined = {"side_tables": self.side_tables.sizes} if self.side_tables else {}
-        return {"schema": manifest.stated(self._whole_schema)} | content | joined
+        items = {"catalogue": self.catalogue.fingerprint} if self.catalogue else {}
+        return {"schema": manifest.stated(self._whole_schema)} | content | joined | items
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -122,8 +126,14 @@ class Transform:
         if verify and checksum_of(vocabularies, side_tables) != content["vocabularies"]:
             what = "vocabularies or side tables" if side_tables else "vocabularies"
             raise InputError(f"The {what} in {path} are damaged. Copy the folder again.")
+        catalogue = Catalogue.load(path) if schema.catalogue else None
         transform = cls(
-            schema, content["moments"], vocabularies, content["vocabularies"], side_tables
+            schema,
+            content["moments"],
+            vocabularies,
+            content["vocabularies"],
+            side_tables,
+            catalogue,
         )
         # Checkpoints and exports name it by the fingerprint of what was stored.
         transform._content, transform._version = stored, version
@@ -166,19 +176,23 @@ class Transform:
         self._vocabularies.save(path)
         if self.side_tables:
             self.side_tables.save(path / FOLDER)
+        if self.catalogue:
+            self.catalogue.save(path)
         self.write_manifest(path)
 
     def write_manifest(self, folder: Path) -> None:
         """Completes a folder that already holds the vocabularies and side tables."""
         _FORMAT.write(folder / _FILE, self._content, version=self._version)
 
-    def only(self, features: Collection[str], *, dense: bool, join: bool = True) -> Self:
+    def only(
+        self, features: Collection[str], *, dense: bool | Collection[str], join: bool = True
+    ) -> Self:
         """Returns a view that makes some features, and asks only for the columns behind them.
 
         It is saved and fingerprinted as the whole transform is.
 
         Args:
-            dense: Whether it makes the dense values too.
+            dense: Whether it makes the dense values too, or the columns of those that it makes.
             join: Whether it looks in the side tables. Otherwise rows bring those columns along.
         """
         known = {feature.name for feature in self.features}
@@ -187,7 +201,11 @@ class Transform:
         parts = {name for c in self.schema.sparse if c.name in features for name in c.crossed}
         schema = dataclasses.replace(
             self.schema,
-            dense=self.schema.dense if dense else (),
+            dense=tuple(
+                c
+                for c in self.schema.dense
+                if dense is True or {c.column, c.name} & set(dense or ())
+            ),
             sparse=tuple(c for c in self.schema.sparse if c.name in features or c.name in parts),
         )
         used = set(schema.feature_columns if join else ())

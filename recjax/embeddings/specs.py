@@ -125,6 +125,8 @@ class FeatureSpec:
             `none` keeps each `w * e`, as `float32[batch, bag, dim]` with zeros for padding.
         bag_size: The ids per sample to plan for. Batches with another number work too.
         ids_from: The key of its ids in a batch; by default `name`.
+        drawn: Whether its ids are drawn, as negatives are, and not observed. They then admit no key
+            to a hash table and keep none from expiring, and a batch's padding rows may hold some.
     """
 
     name: str
@@ -133,6 +135,7 @@ class FeatureSpec:
     combiner: Combiner = "sum"
     bag_size: int = 1
     ids_from: str | None = None
+    drawn: bool = False
 
     def __post_init__(self) -> None:
         _normalise(self, "bag_size")

@@ -18,7 +18,7 @@ def export(
     workdir: str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
-    dtype: DType | None = None,
+    dtype: DType = "float32",
     step: Step = None,
     since: str | os.PathLike[str] | None = None,
     model: Any = None,

@@ -36,23 +36,23 @@ class Target(NamedTuple):
     def check(
         cls,
         output: str | os.PathLike[str],
-        dtype: DType | None,
+        dtype: DType,
         since: str | os.PathLike[str] | None,
     ) -> Self:
         """Raises what can be known before the model is loaded."""
-        if dtype not in (None, *get_args(DType)):
+        if dtype not in get_args(DType):
             raise InputError(f"There is no dtype {dtype!r}. {suggest(str(dtype), get_args(DType))}")
         if is_first_host():
             check_free(Path(output), _PARTS)
         if since is None:
-            return cls(Path(output), dtype or "float32", None)
+            return cls(Path(output), dtype, None)
         parent = Export.open(since).chain[-1]
-        if dtype not in (None, parent.contents.dtype):
+        if dtype != parent.contents.dtype:
             raise InputError(
                 f"{since} holds {parent.contents.dtype} rows, so a delta cannot hold {dtype}. "
-                "Export the model in full."
+                "Give that dtype, or export the model in full."
             )
-        return cls(Path(output), parent.contents.dtype, parent)
+        return cls(Path(output), dtype, parent)
 
 
 def export_model(
@@ -64,7 +64,7 @@ def export_model(
     dense_columns: Sequence[str] = (),
     weighted: Collection[str] = (),
     signatures: Mapping[str, Signature] = programs.ONE_LOGIT,
-    dtype: DType | None = None,
+    dtype: DType = "float32",
     since: str | os.PathLike[str] | None = None,
 ) -> None:
     """Writes tables and a dense model for `Predictor`, a chunk at a time.
@@ -80,8 +80,8 @@ def export_model(
         weighted: Without a transform, the ids that come with weights.
         signatures: What is served. By default `model(dense, activations)` gives `[batch]` or
             `[batch, 1]` logits, which are served as probabilities.
-        dtype: Of the tables: `float32` by default, `float16`, or `int8` with a scale per row.
-        since: An earlier export. The new one is then a delta, which stands on it, has its dtype,
+        dtype: Of the tables: `float32`, `float16`, or `int8` with a scale per row.
+        since: An earlier export. The new one is then a delta, which stands on it, needs its dtype,
             and holds only the rows that changed or came and the keys that went.
     """
     target = Target.check(output, dtype, since)

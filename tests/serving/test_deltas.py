@@ -111,8 +111,8 @@ def export_small(path, num_ids, rows, **options):
 def test_keys_go_and_come_back_and_a_static_table_grows(tmp_path):
     days = [(2, {1: 1, 2: 2, 3: 3}), (3, {3: 3, 4: 4}), (40, {1: -1, 3: 3})]
     for day, (num_ids, rows) in enumerate(days):
-        options = {"since": tmp_path / str(day - 1)} if day else {"dtype": "int8"}
-        export_small(tmp_path / str(day), num_ids, rows, **options)
+        options = {"since": tmp_path / str(day - 1)} if day else {}
+        export_small(tmp_path / str(day), num_ids, rows, dtype="int8", **options)
     assert np.load(tmp_path / "1/tables/1/removed.npy").tolist() == [1, 2]
     predictor, keys = Predictor(tmp_path / "0", cache_fraction=1), np.arange(5)
     for day, (num_ids, rows) in enumerate(days):

@@ -42,12 +42,14 @@ def main(argv: list[str]) -> None:
     from recjax.exporting.runs import export
     from recjax.exporting.writer import fold_export
     from recjax.serving.errors import StoreError
+    from recjax.serving.folder import Export
     from recjax.serving.stores.selection import find_store
 
     if FLAGS.store is not None:
         find_store(FLAGS.store)  # A bad URL is refused before the work is done.
     options = {"step": shared.step(FLAGS), "since": FLAGS.since}
-    options["dtype"] = FLAGS.dtype if FLAGS["dtype"].present else None
+    inherits = FLAGS.since and not FLAGS["dtype"].present
+    options["dtype"] = Export.open(FLAGS.since).contents.dtype if inherits else FLAGS.dtype
     written = (
         fold_export(FLAGS.model, FLAGS.output)
         if FLAGS.model

@@ -65,6 +65,8 @@ class DenseParser:
 def _of(column: DenseColumn, cells: Cells) -> values.Values:
     """Returns a column of vectors as `[size, rows]`. All numbers of an empty one are missing."""
     items, lengths = cells.items(column.column, column.separator)
+    if column.padded:
+        return _padded(cells.as_numbers(items), lengths, column.size)
     whole = lengths == column.size
     cause = f"is not a vector of {column.size} numbers (see size and separator in data.dense)"
     cells.refuse([column.column], ~whole & (lengths > 0), cause)
@@ -73,4 +75,15 @@ def _of(column: DenseColumn, cells: Cells) -> values.Values:
     result = values.Values(np.zeros(shape), np.ones(shape, bool), np.zeros(shape, bool))
     for target, flat in zip(result, cells.as_numbers(items), strict=True):
         target[:, whole] = flat[whole.repeat(lengths)].reshape(-1, column.size).T
+    return result
+
+
+def _padded(items: values.Values, lengths: np.ndarray, size: int) -> values.Values:
+    """Returns the last `size` numbers of each list as `[size, rows]`, with the rest missing."""
+    shape, kept = (size, len(lengths)), np.minimum(lengths, size)
+    result = values.Values(np.zeros(shape), np.ones(shape, bool), np.zeros(shape, bool))
+    present = np.arange(size)[:, None] < kept
+    places = lengths.cumsum() - kept + np.arange(size)[:, None]
+    for target, flat in zip(result, items, strict=True):
+        target[present] = flat[places[present]]
     return result

@@ -21,8 +21,10 @@ def parse(cells: Cells, layout: Layout, block: Block) -> None:
         cells.refuse([schema.weight], ~valid, "is not a weight: a finite number from 0")
         weights = np.where(valid, numbers, 0)
     for label in schema.labels:
-        if label.column in columns:
-            targets, valid = _targets(label, cells)
+        if label.column in columns or not label.column:
+            targets, valid = (
+                _targets(label, cells) if label.column else (np.ones(1), np.ones(1, bool))
+            )
             block.floats[layout.targets[label.name]] = np.where(valid, targets, 0)
             if label.name in layout.weights:
                 block.floats[layout.weights[label.name]] = weights * valid

@@ -102,7 +102,12 @@ def _warn_of_early_times(name: str, cells: Cells) -> None:
 
 def _has_soft_labels(schema: Schema, first_rows: list[Cells]) -> bool:
     """Whether fractions are too common in `data.label` to be mistakes."""
-    if schema.label_columns or schema.positive_labels or schema.keep_negatives < 1:
+    if (
+        schema.label_columns
+        or schema.positive_labels
+        or schema.keep_negatives < 1
+        or not schema.label
+    ):
         return False
     labels = np.concatenate([values.numbers(c.single(schema.label), ()).values for c in first_rows])
     count = np.count_nonzero((labels > 0) & (labels < 1))

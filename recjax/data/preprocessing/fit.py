@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from recjax.data import vocabulary
+from recjax.data.catalogue import Catalogue
 from recjax.data.parser.layout import ParsedLayout
 from recjax.data.parser.side_tables import SideTables
 from recjax.data.preprocessing import counting, moments
@@ -21,6 +22,7 @@ def fit(
     rows: Sequence[Placed],
     workers: Workers,
     folder: Path,
+    catalogue: Catalogue | None = None,
 ) -> tuple[Transform, dict[str, int]]:
     """Returns the transform, saved in `folder`, and the distinct keys of each vocabulary."""
     slots = dict(zip(schema.sparse, ParsedLayout(schema).slots, strict=True))
@@ -50,6 +52,10 @@ def fit(
     schema = dataclasses.replace(schema, dense=dense, sparse=sparse)
     vocabularies = open_vocabularies(folder, schema)
     checksum = checksum_of(vocabularies, side_tables)
-    Transform(schema, measured, vocabularies, checksum, side_tables).write_manifest(folder)
+    if catalogue:
+        catalogue.save(folder)
+    Transform(schema, measured, vocabularies, checksum, side_tables, catalogue).write_manifest(
+        folder
+    )
     distinct = {table: sum(part.num_distinct for part in found) for table, found in parts.items()}
     return Transform.load(folder, verify=False), distinct

@@ -10,7 +10,16 @@ from recjax.data import folders
 from recjax.data.config import DataConfig
 from recjax.data.parser import side_tables
 from recjax.data.parser.cells import Tally
-from recjax.data.preprocessing import fit, joining, profiling, shuffle, spill, split
+from recjax.data.preprocessing import (
+    cataloguing,
+    fit,
+    histories,
+    joining,
+    profiling,
+    shuffle,
+    spill,
+    split,
+)
 from recjax.data.preprocessing.adapt import adapt
 from recjax.data.preprocessing.workers import Workers
 from recjax.data.profile import Profile
@@ -59,7 +68,7 @@ def settings(config: DataConfig, *, raw_keys: bool) -> dict[str, Any]:
 
 def find_sources(config: DataConfig, source: Any, schema: Schema) -> Sources:
     """Finds every file that the config names. Those are left out of the source."""
-    request = Request(schema)
+    request = Request(schema.of_log)
 
     def beside(key: str, name: str, own: Request) -> discovery.Source:
         try:
@@ -98,7 +107,7 @@ def fit_and_write(
     schema = adapt(schema, request, pieces)
     for table, own in zip(schema.side_tables, side_pieces, strict=True):
         schema = adapt(schema, side_tables.request(schema, table), own)
-    request = dataclasses.replace(request, schema=schema)
+    request = dataclasses.replace(request, schema=schema.of_log)
     with _working(output, workers) as saved:
         joined = None
         side_tallies: list[Tally] = []
@@ -107,13 +116,18 @@ def fit_and_write(
             joined, side_tallies = joining.write(request, side_pieces, workers, folder)
         parsed = [spill.parse(sources.main.name, pieces, request, joined, workers)]
         parsed += [spill.parse(s.name, own, request, joined, workers) for s, own, _ in held_out]
-        rules = [split.rule_for(config, schema, parsed[0].spills, workers, seed)]
+        rules = [split.rule_for(config, schema.of_log, parsed[0].spills, workers, seed)]
         rules += [rule for _, _, rule in held_out]
         ruled = [(each.spills, rule) for each, rule in zip(parsed, rules, strict=True)]
+        if schema.history:
+            ruled = [histories.build(schema, *ruled[0], config.held_out_last, workers)]
         rows, parts = split.place(ruled, workers, seed if config.shuffle else None)
         split.check(config, parts, sources.main.name, parsed[0].num_rows)
         tally = _total(schema, parsed)
-        transform, distinct = fit.fit(schema, joined, rows, workers, saved)
+        items = None
+        if schema.catalogue:
+            items = cataloguing.collect(schema, request, pieces, rows, workers)
+        transform, distinct = fit.fit(schema, joined, rows, workers, saved, items)
         sampled = profiling.sample(schema, rows, workers)
         written = shuffle.write(rows, parts, saved, workers, output)
         if is_bucket(output):
@@ -130,7 +144,10 @@ def encode_and_write(
     with _working(output, workers) as saved:
         parsed = spill.parse(source.name, pieces, request, transform.side_tables, workers)
         _total(transform.schema, [parsed])
-        rows, parts = split.place([(parsed.spills, split.HELD_OUT["eval_data"])], workers, None)
+        ruled = parsed.spills, split.HELD_OUT["eval_data"]
+        if transform.schema.history:
+            ruled = histories.build(transform.schema, *ruled, 0, workers)
+        rows, parts = split.place([ruled], workers, None)
         transform.save(saved)
         written = shuffle.write(rows, parts, saved, workers, output)
         if is_bucket(output):
@@ -140,7 +157,7 @@ def encode_and_write(
 
 def _request(schema: Schema, skip_bad_rows: bool, workers: Workers) -> Request:
     chunk_bytes = min(workers.memory // 128, Request.chunk_bytes)
-    return Request(schema, skip_bad_rows=skip_bad_rows, chunk_bytes=chunk_bytes)
+    return Request(schema.of_log, skip_bad_rows=skip_bad_rows, chunk_bytes=chunk_bytes)
 
 
 @contextlib.contextmanager

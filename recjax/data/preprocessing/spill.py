@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from recjax.data.block import Block
+from recjax.data.block import Block, Layout
 from recjax.data.parser import Parser
 from recjax.data.parser.cells import Tally
 from recjax.data.parser.side_tables import SideTables
@@ -135,15 +135,20 @@ def _parse_piece(
         if on_progress:
             on_progress()
         if block.num_rows:
-            keys, others = np.split(block.keys, [parser.layout.num_keys])
-            largest = keys.view(np.uint64).max(axis=1)
-            key_type = "u4" if largest.max() < 2**32 else "i8"
-            with open(path := f"{prefix}-{number}", "wb") as file:
-                for matrix in (block.floats, block.ints, keys.astype(key_type, copy=False), others):
-                    file.write(matrix.data)
-            lines = len(block.floats), len(block.ints), len(keys), len(others)
-            spills.append(Spill(path, lines, block.num_rows, key_type, largest))
+            spills.append(write(f"{prefix}-{number}", block, parser.layout))
     return Parsed(spills, num_skipped, tally)
+
+
+def write(path: str, block: Block, layout: Layout) -> Spill:
+    """Puts a parsed block that has rows into a scratch file."""
+    keys, others = np.split(block.keys, [layout.num_keys])
+    largest = keys.view(np.uint64).max(axis=1)
+    key_type = "u4" if largest.max() < 2**32 else "i8"
+    with open(path, "wb") as file:
+        for matrix in (block.floats, block.ints, keys.astype(key_type, copy=False), others):
+            file.write(matrix.data)
+    lines = len(block.floats), len(block.ints), len(keys), len(others)
+    return Spill(path, lines, block.num_rows, key_type, largest)
 
 
 def runs(spills: Sequence[Rows], max_rows: int) -> Iterator[list[Rows]]:

@@ -178,12 +178,16 @@ def check(config: DataConfig, split: Split, name: str, num_rows: int) -> None:
     fractions: Mapping[int, float] = {EVAL: config.held_out_fraction, TEST: config.test_fraction}
     if not split.sizes[TRAIN]:
         cause = "data.keep_negatives dropped all"
-        if config.split == "time":
+        if config.history:
+            cause = "no user has enough events for data.history"
+        elif config.split == "time":
             cause = "no time lies before the held-out ones, and equal times are never parted"
         raise InputError(f"{name} leaves no rows to train on: {cause}.")
     for part, fraction in fractions.items():
         if split.sizes[part]:
             continue
+        if part <= config.held_out_last:
+            raise InputError(f"No user of {name} has enough events for data.split to hold one out.")
         key = f"data.{NAMES[part]}"
         if (start := getattr(config, f"{NAMES[part]}_from")) is not None:
             raise InputError(f"{key}_from is {start!r}, which leaves it no rows of {name}.")

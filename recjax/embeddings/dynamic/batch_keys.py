@@ -54,7 +54,7 @@ class TableKeys:
             present = np.ones(values.shape, bool) if is_key else values.astype(np.int64) != NO_ID
             if bags.lengths is not None:
                 present &= np.arange(values.shape[1]) < np.asarray(bags.lengths)[:, None]
-            if mask is not None:
+            if mask is not None and not feature.drawn:
                 if np.shape(mask) != values.shape[:1]:
                     raise InputError(
                         f"The mask has shape {np.shape(mask)}, but feature {feature.name!r} has "
@@ -63,7 +63,10 @@ class TableKeys:
                 present &= np.asarray(mask, bool)[:, None]
             uses.append((feature, bags, present))
             keys.append(values[present])
-        return TableKeys(*distinct(np.concatenate(keys, dtype=np.int64)), uses)
+        counts = None
+        if any(feature.drawn for feature in features):
+            counts = np.repeat([not each.drawn for each in features], [*map(len, keys)])
+        return TableKeys(*distinct(np.concatenate(keys, dtype=np.int64), counts), uses)
 
     def with_ids(self, ids: np.ndarray) -> dict[str, Array | Bags]:
         """Returns the features' bags, given the id, or `NO_ID`, of each distinct key."""

@@ -118,13 +118,20 @@ class Pool:
         all_rows, all_new, new_values, forgotten = [], [], [], []
         for vocabulary, (keys, counts) in zip(self.vocabularies.values(), key_counts, strict=True):
             vocabulary.step += training
-            if training or vocabulary.table.kind == "static":
-                rows, is_new = vocabulary.visit(keys, counts)
+            # A key that was only drawn has a count of 0, and is looked up as in evaluation.
+            is_seen = (counts > 0) & training if vocabulary.table.kind == "hash" else None
+            if is_seen is None or is_seen.all():
+                rows, is_new = vocabulary.visit(
+                    keys, counts if is_seen is not None else counts.clip(1)
+                )
             else:
-                rows, is_new = vocabulary.find(keys), np.zeros(len(keys), bool)
+                rows, is_new = np.full(len(keys), NONE, np.int32), np.zeros(len(keys), bool)
+                rows[is_seen], is_new[is_seen] = vocabulary.visit(keys[is_seen], counts[is_seen])
             if training:
                 forgotten += [expired := vocabulary.expire(), dropped := vocabulary.enforce_cap()]
                 self.counts.update(expired_rows=len(expired), dropped_rows=len(dropped))
+            if is_seen is not None and not is_seen.all():
+                rows[~is_seen] = vocabulary.find(keys[~is_seen])
             all_rows.append(rows)
             all_new.append(is_new)
             new_values.append(initial_values(vocabulary.table, self.seed, keys[is_new]))
