@@ -199,6 +199,13 @@ def test_refusals_name_their_cause(data, message, tmp_path):
     assert message in refusal(put(tmp_path / "rows", data))
 
 
+def test_libsvm_is_named_unless_the_config_has_its_columns(tmp_path):
+    path = put(tmp_path / "rows", b"1 3:1 9:0.5\n")
+    config = DataConfig(columns=("label", "a"), delimiter=" ", categorical=(Categorical(("a",)),))
+    assert "is libsvm" in refusal(path, config)
+    assert read(path, dataclasses.replace(config, columns=("label", "a", "b")))[0].labels == [1]
+
+
 def test_bad_json_lines_are_counted(tmp_path, clean):
     path = put(tmp_path / "rows", json_lines(HALVES[0]) + b"{\n" + json_lines(HALVES[1]))
     assert_same(read(path, CONFIG, skip_bad_rows=True), (clean[0], 1))

@@ -48,6 +48,7 @@ def test_other_texts_stay_as_they_are():
     texts = ["(no genres listed)", "[a]|[b]"]
     assert column(texts, bag(separator="|")) == texts
     assert column([*texts, "[c|d]"], bag(separator="|")) == [texts[:1], ["[a]", "[b]"], ["c", "d"]]
+    assert column(["(11,)", "('a', 'b')"], bag()) == [["11"], ["a", "b"]]
     assert column(["[1, 2]"], bag(separator=","), key_rules=1) == ["[1, 2]"]
     assert column(["[1]"], DataConfig(categorical=(Categorical(("a",)),))) == ["[1]"]
     with pytest.raises(InputError, match="in place of some of its items"):
@@ -103,4 +104,5 @@ def test_repeated_columns_of_bigquery_and_vectors_of_spark():
     sparse = {"type": 0, "size": 3, "indices": [2], "values": [5.0]}
     dense = {"type": 1, "size": None, "indices": None, "values": [1.0, 2.0, 3.0]}
     assert column(pa.array([dense, None, sparse]), config) == [[1, 2, 3], None, [0, 0, 5]]
+    assert column(["(3.5)", "(1,234.5)"], config) == ["(3.5)", "(1,234.5)"]
     assert column(["[1.5 2. ]"], config) == [["1.5", "2."]]

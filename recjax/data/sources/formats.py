@@ -63,12 +63,15 @@ def _reader(file: File, stream: IO[bytes], request: Request) -> Reader:
         return _read_arrow_streams
     if start.startswith((parquet.MAGIC, _ARROW_FILE)) and type(stream) is not streams.Decompressed:
         return parquet.read if start.startswith(parquet.MAGIC) else _read_arrow_file
+    # A config may take the `index:value` pairs of a line for its columns' texts.
+    schema, num_words = request.schema, len(start.partition(b"\n")[0].split())
+    if schema.delimiter == " " and num_words == len(schema.columns):
+        return text.read
     for magic, name in _NOT_READ.items():
-        is_stated = name.startswith("lib") and request.schema.delimiter == " "
-        if re.match(magic, start) and not is_stated:
+        if re.match(magic, start):
             raise InputError(
-                f"{file.path} is {name}, which recjax does not read. Give the rows as Parquet, "
-                "CSV or JSON lines."
+                f"{file.path} is {name}, which recjax does not read. Unpack or convert it, to "
+                "give the rows as Parquet, CSV or JSON lines."
             )
     return text.read
 

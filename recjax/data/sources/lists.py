@@ -18,6 +18,7 @@ PAIR = ["key", "value"]
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _INSIDE = rf"(?:{_QUOTED}|[^\[\]])*"
+_TUPLE = rf"\((?:{_INSIDE},(?: {_INSIDE})?)?\)"  # Accountants write -1234.5 as (1,234.5).
 _NOTHING = ["None", "null", "NULL", "nan"]
 
 
@@ -76,12 +77,11 @@ def parse(
 
     These are as JSON, Python, NumPy, Spark and PostgreSQL write them.
     """
-    # Beside another separator, "(no genres listed)" is one id.
     is_comma = (separator or ",").strip() in (",", "")
     if not force and not spellings.holds_any(texts, b"[{(" if is_comma else b"[{"):
         return texts
     series = pl.Series(values.clean(texts, missing))
-    forms = [rf"\[{_INSIDE}\]", rf"\{{{_INSIDE}\}}", *[rf"\({_INSIDE}\)"] * is_comma]
+    forms = [rf"\[{_INSIDE}\]", rf"\{{{_INSIDE}\}}", *[_TUPLE] * is_comma]
     is_list = series.str.contains(f"^(?:{'|'.join(forms)})$").fill_null(False)
     if not force and not is_list.any():
         return texts
