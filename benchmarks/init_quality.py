@@ -38,7 +38,9 @@ TABLES = {
 
 def recjax(*arguments):
     command = [sys.executable, "-m", "recjax", *arguments]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(done.stderr)
 
 
 def read(path):
@@ -72,7 +74,7 @@ def compare(path, label, numeric, seeds, validation, folder):
     frame = read(path)
     fraction = draft(path, label, config := folder / "config.toml")
     if validation:
-        frame = frame.head(frame.height - round(frame.height * fraction))
+        frame = frame.head(frame.height - int(frame.height * fraction))
         frame.write_parquet(path := folder / "training.parquet")
         fraction = draft(path, label, config := folder / "training.toml")
     results = []
@@ -81,7 +83,7 @@ def compare(path, label, numeric, seeds, validation, folder):
         flags = f"--config={config}", f"--data={path}", f"--workdir={workdir}", f"--set=seed={seed}"
         recjax("train", *flags)
         results.append(json.loads((workdir / "result.json").read_text()))
-    num_train = frame.height - results[0]["num_samples"]
+    num_train = frame.height - int(frame.height * fraction)
     inner = frame.head(num_train), label, numeric, round(num_train * (1 - fraction))
     c = max((0.03, 0.1, 0.3, 1.0), key=lambda each: logistic_auc(*inner, each))
     floor = logistic_auc(frame, label, numeric, num_train, c)

@@ -118,9 +118,13 @@ def _split(
     chosen = max(times, key=lambda name: len(columns[name].distinct), default=None)
     entries = []
     for name in times:
-        numbers, settings = np.asarray(columns[name].numbers), uses[name][0].settings
+        numbers, settings = roles.instants(columns[name], uses[name][0]), uses[name][0].settings
         if name != chosen:
-            uses[name] = [Role("dense", {"fill": "mean", "standardize": True}, "Other times.")]
+            other = Role("dense", {"fill": "mean", "standardize": True}, "Other times.")
+            is_text = columns[name].numbers is None
+            uses[name] = [
+                Role("none", {}, "further times that are not ISO 8601") if is_text else other
+            ]
             continue
         uses[name] = [Role("categorical", {"time_parts": ["hour", "weekday"]}, "Times, in UTC.")]
         entries = [Entry("time", name), *(Entry(*pair) for pair in settings.items())]

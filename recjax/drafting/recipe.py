@@ -19,7 +19,7 @@ class _Recipe(NamedTuple):
 
 _FEW = _Recipe(1, 8, (32,), 0.0003, 64, 5)
 _SOME = _Recipe(1, 8, (32,), 0.001, 128, 4)
-_MANY = _Recipe(5, 16, (128, 64), 0.003, 256, 1)
+_MANY = _Recipe(5, 16, (128, 64), 0.0005, 256, 2)
 _UNCOUNTED = _Recipe(10, 16, (256, 128), 0.001, 1024, 1)
 _REPEATED_IDS = 0.01
 
@@ -36,8 +36,8 @@ def tables(
     recipe, schedule = _UNCOUNTED, []
     if num_train is not None:
         recipe = _FEW if num_train < 10_000 else _SOME if num_train < 50_000 else _MANY
-        if recipe is _MANY and rare_share < _REPEATED_IDS:  # A second epoch memorizes rare ids.
-            recipe = recipe._replace(epochs=3)
+        if recipe is _MANY and rare_share < _REPEATED_IDS:  # Else it would memorize rare ids.
+            recipe = recipe._replace(learning_rate=0.003, epochs=3)
         size = min(recipe.batch_size, 2 ** max(int(math.log2(max(num_train, 1) / 50)), 0))
         recipe = recipe._replace(batch_size=size)
         steps = recipe.epochs * math.ceil(num_train / size)
@@ -46,7 +46,7 @@ def tables(
             Entry("decay_power", 1),
             Entry("end_rate", 0.0003),
         ]
-    wide_rate = round(min(max(1 / num_features, 0.05), 0.3), 2)  # The features' steps add up.
+    wide_rate = round(min(max(1 / num_features, 0.03), 0.3), 2)  # The features' steps add up.
     return {
         "data": [
             Entry(

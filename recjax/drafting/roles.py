@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from recjax.data import hashing, spellings, values
 from recjax.data.sources import lists
@@ -22,6 +23,8 @@ _TIME_WORDS = "time|timestamp|ts|date|datetime|at|day|hour|dt"
 _OTHER_TIME_WORDS = "birth|birthday|dob|release|signup|registered|registration|joined|first|last"
 _DAY = "(0[1-9]|1[0-2])(0[1-9]|[12][0-9]|3[01])"
 _DIGIT_TIMES = {"%Y%m%d": f"(19|20)[0-9]{{2}}{_DAY}", "%y%m%d%H": f"[0-9]{{2}}{_DAY}[0-2][0-9]"}
+_DATES = "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y", "%d %b %Y"
+_TEXT_TIMES = [date + clock for date in _DATES for clock in ("", " %H:%M", " %H:%M:%S")]
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _FEW_VALUES, _MANY_VALUES, _MAX_IDS_KEPT, _NUM_BUCKETS = 12, 200, 100, 12
 
@@ -123,14 +126,10 @@ class Column:
 
 def find(column: Column, targets: np.ndarray) -> list[Role]:
     """Returns the uses of a column, given the first label."""
-    if role := _as_list(column):
+    if role := _as_time(column) or _as_list(column):
         return [role]
     if len(column.distinct) + column.texts.has_nulls() < 2:
         return [Role("none", {}, "the same in every row of the sample")]
-    if len(column.distinct) <= _FEW_VALUES and column.numbers is None:
-        return [Role("categorical", {}, "Texts.")]
-    if role := _as_time(column):
-        return [role]
     is_unique = len(column.distinct) > max(0.95 * len(column.texts), _FEW_VALUES)
     row_id = Role("none", {}, "different in nearly every row, like a row's id")
     if column.numbers is None or np.isnan(column.numbers).all():
@@ -182,11 +181,16 @@ def _as_number(numbers: np.ndarray) -> list[Role]:
 
 def _as_time(column: Column) -> Role | None:
     """Returns a role whose settings say how to read the times."""
-    if column.numbers is None or column.is_named(_OTHER_TIME_WORDS):
+    if column.is_list or column.is_named(_OTHER_TIME_WORDS):
         return None
-    texts, known = column.distinct, column.numbers[~np.isnan(column.numbers)]
-    if not len(known) or column.texts.has_nulls():
+    if column.texts.has_nulls() or len(column.distinct) < 2:
         return None
+    texts, known = column.distinct, column.numbers
+    if known is None:
+        # If no day is above 12, day and month cannot be told apart.
+        forms = [form for form in _TEXT_TIMES if not _parse_times(texts[:1], form).null_count]
+        forms = [form for form in forms if not _parse_times(texts, form).null_count]
+        return Role("time", {"time_format": forms[0]}, "") if len(forms) == 1 else None
     if not np.isnan(spellings.seconds(texts.to_arrow())).any():
         return Role("time", {}, "")
     if not column.is_named(_TIME_WORDS) and "timestamp" not in column.name.lower():
@@ -198,6 +202,17 @@ def _as_time(column: Column) -> Role | None:
         if 3e8 * count < known.min() and known.max() < 4e9 * count:  # From 1979 to 2096.
             return Role("time", {"time_unit": unit} if count > 1 else {}, "")
     return None
+
+
+def instants(column: Column, time: Role) -> np.ndarray:
+    """Returns numbers that rise with the times of a column that has the role `time`."""
+    if column.numbers is not None:
+        return column.numbers
+    return _parse_times(column.texts, time.settings["time_format"]).cast(pa.int64()).to_numpy()
+
+
+def _parse_times(texts: pl.Series, form: str) -> pa.Array:
+    return pc.strptime(texts.cast(pl.String).to_arrow().cast(values.TEXT), form, "s", True)
 
 
 def _as_list(column: Column) -> Role | None:

@@ -98,6 +98,16 @@ def test_a_european_spreadsheet():
     samples.assert_same(samples.whole(found.train), samples.whole(expected.train))
 
 
+@pytest.mark.parametrize("form", ["%Y-%m-%dT%H:%M:%SZ", "%d.%m.%Y %H:%M", "%m/%d/%Y", "%y%m%d%H"])
+def test_the_latest_rows_are_held_out_however_times_are_written(form):
+    hours = np.random.default_rng(0).permutation(SIZE)
+    times = pl.Series(np.datetime64("2024-02-20", "ms") + hours * np.timedelta64(1, "h"))
+    frame = pl.DataFrame({"time": times.dt.strftime(form), "clicked": hours >= 0.8 * SIZE})
+    frame.write_csv("a.csv")
+    _, data = init("a.csv")
+    assert samples.whole(data.eval).labels.all() and not samples.whole(data.train).labels.any()
+
+
 def test_names_stay_text(tmp_path):
     names = ['a"]\n[train]\nsteps = 0 #', "b\\\x7f\x1b[2J\u2028", "😀 = 1", "c\rd"]
     frame = shop().select("city", "shop", "price", "clicked")
