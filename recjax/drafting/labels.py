@@ -40,7 +40,8 @@ def describe(name: str, array: pa.Array, missing: tuple[str, ...]) -> Label:
         classes = pl.Series(np.where(numbers.missing, np.nan, numbers.values), nan_to_null=True)
         order = classes.drop_nulls().unique().sort(descending=True).to_list()
     if len(order) < 2 or (is_text and len(order) > 2):
-        shown = ", ".join(repr(str(value)[:20]) for value in order[:5]) or "none"
+        examples = dict.fromkeys([*series.filter(numbers.bad)[:1], *order[:4]])
+        shown = ", ".join(repr(str(value)[:20]) for value in examples) or "none"
         raise InputError(
             f"The label {name!r} has {len(order)} different value(s) in the sample ({shown}). A "
             "label needs two classes, or numbers; texts that mean no value go in data.missing."

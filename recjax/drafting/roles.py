@@ -149,7 +149,7 @@ def find(column: Column, targets: np.ndarray) -> list[Role]:
         if _is_jagged(numbers):
             return [Role("categorical", {}, "Integers that look like ids or codes.")]
         by_value, by_size = column.explains(targets), column.explains(targets, _NUM_BUCKETS)
-        if by_value > 1.5 * by_size + 10 / len(numbers):
+        if by_value > 1.5 * by_size + 10 / len(numbers) and 5 * len(column.distinct) < len(numbers):
             return [Role("categorical", {}, "Integers whose exact value says more than its size.")]
     return _as_number(numbers)
 

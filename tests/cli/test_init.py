@@ -178,6 +178,18 @@ def test_the_sample_is_bounded_and_spread(monkeypatch):
     found = sample.read("days", schema, ["clicked"])
     assert (found.num_rows, found.is_whole) == (1024, False)
     assert found.columns["day"].unique().to_pylist() == list(range(8))
+    config, _ = init("days")
+    assert (config.train.epochs, config.schedule.decay_steps) == (1, 0)
+
+
+def test_ids_with_weights():
+    pairs = [f"{i % 7}:0.5|{i % 3}:2" for i in range(SIZE)]
+    maps = [json.dumps({"x": 0.5, str(i % 5): 1}) for i in range(SIZE)]
+    shop().select("clicked", a=pl.Series(pairs), b=pl.Series(maps)).write_csv("a.csv")
+    assert [(f.weighted, f.vocabulary_size) for f in init("a.csv")[1].features] == [
+        (True, 8),
+        (True, 7),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ from recjax.errors import InputError, TransientError
 from recjax.storage import paths
 from tests.data.samples import assert_same
 from tests.data.test_text import read
+from tests.storage import emulator
 
 CONFIG = DataConfig(dense=(Dense(("price",)),), categorical=(Categorical(("user", "city")),))
 FRAME = pl.DataFrame(
@@ -231,6 +232,17 @@ def test_partition_keys_are_columns_and_small_files_share_a_chunk(form, tmp_path
     *others, last = piece(request)
     assert form == "tfrecord" or not others
     assert last.locate(last.num_rows - 1).startswith(f"{path}, ")
+
+
+def test_a_bucket_with_placeholders_and_a_late_file(tmp_path, clean):
+    with emulator.serve(tmp_path) as bucket:
+        for name in ("raw/", "raw/day=1/", "raw/day=2/"):
+            bucket.put(name, b"")
+        bucket.put("raw/day=1/a.csv", HALVES[0].write_csv().encode())
+        assert len(read(f"{bucket.url}/raw/", CONFIG)[0].labels) == 2
+        bucket.put("raw/day=2/b.tsv", HALVES[1].write_csv(separator="\t").encode())
+        for source, chunk_bytes in [("raw", 2**20), ("raw/*/*", 30)]:
+            assert_same(read(f"{bucket.url}/{source}", CONFIG, chunk_bytes), clean)
 
 
 def test_a_file_without_a_header_has_partition_keys(tmp_path):

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from recjax.data import Categorical, DataConfig, Dense
+from recjax.data import Categorical, DataConfig, Dense, prepare
 from recjax.data.sources import discovery, frames
 from recjax.data.sources.chunk import Request
 from recjax.errors import InputError
@@ -68,6 +68,7 @@ def test_maps_and_pairs_are_weighted_bags(tmp_path, caplog):
     forms = [table, table.to_pandas(), pl.from_arrow(table), rows, *tmp_path.iterdir()]
     for form in (*forms, pairs):
         assert_same(read(form, bag(separator="|", weights=("a:weights",))), expected)
+    assert prepare(bag(), table, tmp_path / "cache", seed=0).features[0].weighted
     assert not caplog.messages
     read(pairs, bag(separator="|"))
     assert 'weights = ["a:weights"]' in caplog.text
