@@ -72,7 +72,11 @@ class Comparison:
             self._verdicts(),
             Table("Validation rows", ["Metric", *names], [*map(self._row, self.metrics)]),
             Table("Test rows", ["Metric", *names], self._test_rows()),
-            Table("Slices", ["Metric", *names], [*map(self._row, self._slice_metrics())]),
+            Table(
+                "Slices, with no test of error",
+                ["Metric", *names],
+                [*map(self._row, self._slice_metrics())],
+            ),
             Table(
                 "Settings that differ", ["Key", *names], [x for x in settings if len({*x[1:]}) > 1]
             ),
@@ -134,6 +138,8 @@ def compare(workdirs: Sequence[str | os.PathLike[str]], *, metric: str | None = 
     paths = [str(Path(each)).split("/") for each in workdirs]
     # A run is named by what follows the folders that all of them are in.
     shared = next((i for i, parts in enumerate(zip(*paths, strict=False)) if len({*parts}) > 1), -1)
+    if shared > 0 and all(parts[shared].isdecimal() for parts in paths):
+        shared -= 1  # A number alone, such as a trial's, would read as a figure.
     runs = tuple(
         Run.read(each, "/".join(parts[shared:]))
         for each, parts in zip(workdirs, paths, strict=True)

@@ -37,10 +37,13 @@ def metrics(labels: Sequence[LabelColumn]) -> dict[str, Metric]:
     """Returns the metrics of each label. With several labels, a name is `<label>/<metric>`."""
     return {
         _prefix(label, labels) + name: LabelMetric(
-            functools.partial(_of_label, compute, _prefix(label, labels)), *properties
+            functools.partial(_of_label, formula.compute, _prefix(label, labels)),
+            formula.higher_is_better,
+            formula.ideal,
+            formula.needs_groups,
         )
         for label in labels
-        for name, (compute, *properties) in LABEL_METRICS[label.kind].items()
+        for name, formula in LABEL_METRICS[label.kind].items()
     }
 
 

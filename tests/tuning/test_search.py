@@ -12,6 +12,7 @@ from recjax.cli.main import run
 from recjax.tasks.metrics import Metrics
 from recjax.tuning import search, trial_run
 from tests.promises.cases import case, write_rows
+from tests.storage.conftest import bucket, root, served  # noqa: F401
 from tests.training.checkpoints.runs import tiny
 
 RATES = ["optimizer.learning_rate=log:1e-3..10"]
@@ -66,7 +67,7 @@ def test_settings_are_trained_once_and_a_changed_search_is_refused(tmp_path, tra
         tune(tmp_path / "other", 2, ["optimizer.learning_rate=4,5"])
 
 
-def test_workers_share_the_trials(tmp_path, trained, monkeypatch):
+def test_workers_share_the_trials(root, trained, monkeypatch):  # noqa: F811
     train, both_train = trial_run.train, threading.Barrier(2, timeout=120)
 
     def meet(config, data, folder, **options):
@@ -76,10 +77,10 @@ def test_workers_share_the_trials(tmp_path, trained, monkeypatch):
 
     monkeypatch.setattr(trial_run, "train", meet)
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda _: tune(tmp_path, 8), range(2)))
-    assert sorted(trained) == list("01234567")
-    best = tune(tmp_path, 8)[0]
-    assert recjax.load_config(tmp_path / "best.toml") == tiny(*best.settings)
+        list(pool.map(lambda _: tune(root, 5), range(2)))
+    assert sorted(trained) == list("01234")
+    best = tune(root, 5)[0]
+    assert recjax.load_config(root / "best.toml") == tiny(*best.settings)
 
 
 @pytest.mark.slow

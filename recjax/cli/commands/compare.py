@@ -18,7 +18,8 @@ flags.DEFINE_string(
 
 
 def main(argv: list[str]) -> None:
-    options, workdirs = [], []
+    options: list[str] = []
+    workdirs: list[str] = []
     for previous, word in zip(["", *argv], argv, strict=False):
         is_value = previous.startswith("-") and "=" not in previous
         (options if word.startswith("-") or is_value else workdirs).append(word)

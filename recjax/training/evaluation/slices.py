@@ -51,7 +51,7 @@ def choose(
         if is_stated:
             slices[entry] = Slice(entry, feature, naming.id_of(value, found))
             continue
-        found = found[:MAX_VALUES]
+        found = np.sort(found[:MAX_VALUES]) if naming.is_ordered else found[:MAX_VALUES]
         for each, text in zip(found.tolist(), naming.names(found, source), strict=True):
             slices[f"{feature}={text}"] = Slice(f"{feature}={text}", feature, each)
     return list(slices.values())
@@ -83,6 +83,10 @@ class _Naming:
         self._transform = transform
         columns = transform.schema.sparse if transform else ()
         self._column = next((each for each in columns if each.name == feature), None)
+
+    @property
+    def is_ordered(self) -> bool:
+        return bool(self._column and (self._column.boundaries or self._column.time_part))
 
     def id_of(self, text: str, ids: np.ndarray) -> int | None:
         """Returns which of `ids` the value has."""
@@ -130,7 +134,7 @@ class _Naming:
         column = self._column
         if column is None:
             return str(number)
-        if not column.boundaries and not column.time_part:
+        if not self.is_ordered:
             return f"#{number}"
         if not number:
             return "(missing)"
