@@ -43,6 +43,9 @@ from .models.dlrm import DLRM as DLRM
 from .models.finalmlp import FinalMLP as FinalMLP
 from .models.mmoe import MMoE as MMoE
 from .models.ple import PLE as PLE
+from .models.sequential.din import DIN as DIN
+from .models.sequential.hstu import HSTU as HSTU
+from .models.sequential.sasrec import SASRec as SASRec
 from .models.shared_bottom import SharedBottom as SharedBottom
 from .models.wide_deep import WideDeep as WideDeep
 from .models.xdeepfm import XDeepFM as XDeepFM
@@ -52,6 +55,7 @@ from .serving.errors import StoreError as StoreError
 from .serving.errors import StoreUnavailableError as StoreUnavailableError
 from .serving.errors import WrongModelError as WrongModelError
 from .serving.predictor import Predictor as Predictor
+from .serving.retrieval import TopK as TopK
 from .serving.stores.selection import fill_store as fill_store
 from .serving.stores.selection import remove_from_store as remove_from_store
 from .sharding.config import ShardingConfig as ShardingConfig

@@ -109,7 +109,7 @@ class RunConfig:
 
     def create_task(self) -> Task:
         """Imports the task's class, and returns its instance for these settings."""
-        task = self.task.create(self.model, self.loss, self.data.schema().labels)
+        task = self.task.create(self.model, self.loss, self.data.schema())
         if task.couples_rows and self.train.microbatches > 1:
             raise InputError(
                 f"In {type(task).__name__} a row's loss depends on the other rows of its batch, so "

@@ -6,14 +6,14 @@ from typing import Any, Self
 
 import pydantic_core
 
-from recjax.data.schema import LabelColumn
+from recjax.data.schema import Schema
 from recjax.errors import InputError
 from recjax.tasks import TASKS, classes
 from recjax.tasks.loss import LossConfig
 from recjax.tasks.model_config import ModelConfig
 from recjax.tasks.task import Task
 
-_FILLED = ("model", "loss", "labels")
+_FILLED = ("model", "loss", "labels", "schema")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,7 +49,7 @@ class TaskConfig:
             ) from error
         return type(self)(kind=classes.remember(type(task)), settings=settings)
 
-    def create(self, model: ModelConfig, loss: LossConfig, labels: tuple[LabelColumn, ...]) -> Task:
+    def create(self, model: ModelConfig, loss: LossConfig, schema: Schema) -> Task:
         """Returns the task, which gets those of the arguments that it has a field for."""
         kind = classes.find("task.kind", TASKS.get(self.kind, self.kind), Task)
         fields = classes.parameters(kind.__init__)
@@ -59,6 +59,6 @@ class TaskConfig:
                     f"[{name}] is set, but {kind.__name__} has no field {name!r} to take it. "
                     "Remove the table; the task's own settings go in [task.settings]."
                 )
-        filled = dict(zip(_FILLED, (model, loss, labels), strict=True))
+        filled = dict(zip(_FILLED, (model, loss, schema.labels, schema), strict=True))
         settings = classes.checked_settings("task.settings", kind, self.settings, filled)
         return kind(**settings, **{name: filled[name] for name in filled.keys() & fields.keys()})

@@ -240,6 +240,11 @@ class Transform:
             raise InputError(f"{feature!r} has no vocabulary. {suggest(feature, self._tables)}")
         return self._vocabularies.keys(self._tables[feature])
 
+    def has_id(self, items: Batch) -> np.ndarray:
+        """Returns which of the catalogue's encoded items are frequent enough to have an id."""
+        name = self.schema.catalogue[0]
+        return (np.asarray(items.ids[name]) != 0) | (name not in self._tables)
+
     def count_unseen(self, ids: Mapping[str, Array | Bags]) -> dict[str, Unseen]:
         """Counts the values in a batch's `ids` that got id 0, for each feature with a vocabulary.
 

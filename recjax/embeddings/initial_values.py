@@ -20,7 +20,8 @@ def table_words(seed: int, table_name: str) -> np.ndarray:
     return np.frombuffer(hashlib.sha256(f"{seed}:{table_name}".encode()).digest(), "<u4", count=2)
 
 
-def _mix(word: Any) -> Any:
+def mix(word: Any) -> Any:
+    """Scrambles NumPy or JAX `uint32` words, one to one."""
     word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
     word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
     return word ^ (word >> 16)
@@ -28,7 +29,7 @@ def _mix(word: Any) -> Any:
 
 def hashed_values(a: Array, b: Array, low: Array, high: Array, column: Array, step: Array) -> Array:
     """Applies the formula to NumPy or JAX `uint32` arrays; `step` is `float32(scale / 2**23)`."""
-    bits = _mix(_mix(_mix(low ^ a) + high) ^ _mix(column + b))
+    bits = mix(mix(mix(low ^ a) + high) ^ mix(column + b))
     return ((bits >> 8).astype(np.int32) - 2**23).astype(np.float32) * step
 
 

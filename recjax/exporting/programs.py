@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -59,7 +59,7 @@ class Traced:
 def trace(
     model: nnx.Module,
     signatures: Mapping[str, Signature],
-    num_dense: int,
+    dense_names: Sequence[str],
     shapes: Mapping[str, tuple[int, ...]],
 ) -> Traced:
     """Returns `model` in evaluation mode, for any batch size. It is not changed.
@@ -110,7 +110,13 @@ def trace(
         # Mapped over samples, a model may call `len`, which a symbolic size does not allow, and no
         # score can depend on the padding or on the other rows of a request.
         function = jax.vmap(of_one, in_axes=(None, 0, 0, 0))
-        width = num_dense if signature.dense else 0
+        dense = tuple(
+            name
+            for name in dense_names
+            if signature.dense is True
+            or {name, name.rpartition("[")[0]} & set(signature.dense or ())
+        )
+        width = len(dense)
         try:
             with without_source_locations():
                 exported = dense_model.for_any_batch(
@@ -121,7 +127,7 @@ def trace(
                 f"The model does not export: {error}. The signature {name!r} gets dense "
                 f"float32[batch, {width}], and must use plain JAX operations."
             ) from error
-        entry = Function(name, file, tuple(own), sequences, signature.dense, tuple(outputs))
+        entry = Function(name, file, tuple(own), sequences, dense, tuple(outputs))
         return entry, exported
 
     named = enumerate(signatures.items())

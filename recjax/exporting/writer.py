@@ -126,7 +126,7 @@ def write(
         _check_same_tables(parent, tables)
     lookups = tuple(Lookup(f.name, f.ids_key, f.table.name, f.combiner) for f in features)
     shapes = folder.activation_shapes(lookups, inputs, tables)
-    traced = programs.trace(model, signatures, len(dense_columns), shapes)
+    traced = programs.trace(model, signatures, dense_columns, shapes)
 
     def write_table(index: int, table: Table) -> Table:
         chunks = (

@@ -12,5 +12,8 @@ MODELS = {
     "shared_bottom": "recjax.models.shared_bottom:SharedBottom",
     "mmoe": "recjax.models.mmoe:MMoE",
     "ple": "recjax.models.ple:PLE",
+    "din": "recjax.models.sequential.din:DIN",
+    "sasrec": "recjax.models.sequential.sasrec:SASRec",
+    "hstu": "recjax.models.sequential.hstu:HSTU",
 }
 """The class that each built-in `model.kind` stands for."""

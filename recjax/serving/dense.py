@@ -33,7 +33,7 @@ def load(export: Export, signature: Function, weights: Sequence[Any]) -> jax.exp
         for_any_batch(
             same_form,
             weights,
-            len(contents.dense) if signature.dense else 0,
+            len(signature.dense),
             {name: shapes[name] for name in signature.lookups},
             signature.present,
             program.platforms,

@@ -32,8 +32,8 @@ class Encoder:
         self, export: Export, addresser: Addresser, before: "Encoder | None" = None
     ) -> None:
         is_loaded = before and before._contents.transform == export.contents.transform
-        self._transform: Transform | None = (
-            before._transform if before and is_loaded else export.load_transform()
+        self.transform: Transform | None = (
+            before.transform if before and is_loaded else export.load_transform()
         )
         self._contents: Contents = export.contents
         self._addresser = addresser
@@ -62,7 +62,7 @@ class Encoder:
 
     @property
     def takes_raw_rows(self) -> bool:
-        return self._transform is not None
+        return self.transform is not None
 
     def samples(
         self, rows: Any, encoded: bool, signature: Function
@@ -83,32 +83,34 @@ class Encoder:
         elif discovery.is_preprocessed(rows):
             yield from self._preprocessed(rows)
         else:
-            transform = self.transform_for(signature, encoded or not self._transform)
+            transform = self.transform_for(signature, encoded or not self.transform)
             if discovery.is_path(rows):
                 yield from transform.encode_chunks(rows)
             else:
                 yield transform.encode(rows)
 
     def _preprocessed(self, folder: str | os.PathLike[str]) -> Iterator[Batch]:
-        if self._transform is None:
+        if self.transform is None:
             raise InputError(
                 f"The model was exported without a transform, so nothing shows that the ids in "
                 f"{folder} are its own. Export it with the transform."
             )
         from recjax.data import Loader, encode_dataset  # They bring all of preprocessing.
 
-        dataset = encode_dataset(self._transform, folder, folder)
+        dataset = encode_dataset(self.transform, folder, folder)
         with Loader(dataset, _PREPROCESSED_ROWS_PER_READ) as loader:
             yield from loader.batches()
 
     def transform_for(self, signature: Function, encoded: bool) -> Transform:
         """Returns a transform that needs only the columns that the signature reads."""
         if (key := (signature.name, encoded)) not in self._transforms:
-            whole = self._transform
+            whole = self.transform
             if encoded or whole is None:
                 whole = Transform.of_schema(_schema_of_ids(self._contents))
             names = [each.name for each in self._contents.inputs_of(signature)]
-            reads_all = signature.dense and len(names) == len(whole.features)
+            reads_all = signature.dense == self._contents.dense and len(names) == len(
+                whole.features
+            )
             self._transforms[key] = whole if reads_all else whole.only(names, dense=signature.dense)
         return self._transforms[key]
 

@@ -30,7 +30,7 @@ def _add_signatures(content: dict[str, Any]) -> dict[str, Any]:
         "file": "dense/model.stablehlo",
         "lookups": [lookup["name"] for lookup in content["lookups"]],
         "present": [],
-        "dense": True,
+        "dense": content["dense"],
         "outputs": [{"name": "probability", "shape": [], "dtype": "float32"}],
         "gives_logit": True,
     }
@@ -100,7 +100,7 @@ class Function:
     places that hold an id in each of `present`.
 
     Attributes:
-        dense: If false, it takes dense values of width 0.
+        dense: The names of the dense values that it takes.
         gives_logit: Whether the output is still to go through a sigmoid.
     """
 
@@ -108,7 +108,7 @@ class Function:
     file: str
     lookups: tuple[str, ...]
     present: tuple[str, ...]
-    dense: bool
+    dense: tuple[str, ...]
     outputs: tuple[Output, ...]
     gives_logit: bool = False
 

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -14,6 +14,7 @@ from recjax.errors import InputError
 from recjax.serving.cache import CacheStats
 from recjax.serving.folder import Export
 from recjax.serving.programs import padded_sizes
+from recjax.serving.retrieval import TopK
 from recjax.serving.stores.selection import MEMORY
 from recjax.serving.version import Settings, Version
 
@@ -105,6 +106,34 @@ class Predictor:
         version = self.version
         chosen = version.export.contents.signature(signature)
         return _bare(version.score_all([(dense, ids)], chosen))
+
+    def top_k(
+        self,
+        rows: Any,
+        k: int = 10,
+        *,
+        exclude: Sequence[Sequence[Any]] | None = None,
+        nprobe: int | None = None,
+    ) -> TopK:
+        """Returns the `k` best items of a retrieval model's catalogue for each row, with scores.
+
+        Args:
+            rows: Queries, in any form that `predict` takes.
+            exclude: For each row, the ids of the items to leave out.
+            nprobe: Searches with FAISS, in only so many of its about `sqrt(items)` clusters.
+        """
+        version = self.version
+        items, query = version.items, version.export.contents.signature("query")
+        vectors = version.score_all(version.encoder.request(rows, None, False, query), query)
+        return items.top_k(vectors["vector"], k, exclude, nprobe)
+
+    def add_items(self, rows: Any) -> None:
+        """Embeds items that are new or have changed, for `top_k` to find until the next `publish`.
+
+        Args:
+            rows: Dicts or a table with each item's id and its columns, also those of side tables.
+        """
+        self.version.add_items(rows)
 
     @property
     def signatures(self) -> dict[str, tuple[str, ...]]:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from recjax.serving.deltas import Layers, changed_keys
 from recjax.serving.encoder import Encoder, Samples
 from recjax.serving.folder import Export, Function
 from recjax.serving.programs import Programs, padded_size
+from recjax.serving.retrieval import ItemIndex, ids_in
 from recjax.serving.slots import ABSENT_SLOT
 
 
@@ -56,7 +58,9 @@ class Version:
         self, export: Export, store: str, settings: Settings, before: "Version | None" = None
     ) -> None:
         self.export, contents, device = export, export.contents, settings.device
-        self._max_batch_size = settings.max_batch_size
+        self._max_batch_size, self._device = settings.max_batch_size, device
+        self._items: ItemIndex | None = None
+        self._items_lock = threading.Lock()
         before = before if before and before._can_share_with(export) else None
         self._weights = jax.device_put(list(dense_model.load_weights(export).values()), device)
         self._unread = {
@@ -87,8 +91,49 @@ class Version:
             before._programs if before and is_compiled else self._define(device)
         )
 
+    @property
+    def items(self) -> ItemIndex:
+        """The catalogue with its vectors, which are computed on first use."""
+        with self._items_lock:
+            if self._items is None:
+                self._items = self._embed_catalogue()
+            return self._items
+
+    def add_items(self, rows: Any) -> None:
+        """See `Predictor.add_items`."""
+        signature, schema = self.export.contents.signature("item"), self.items.schema
+        transform = self.encoder.transform_for(signature, False)
+        features = [feature.name for feature in transform.features]
+        batch = transform.only(features, dense=True, join=False).encode(rows)
+        vectors = self.score_all([(batch.dense, batch.ids)], signature)["vector"]
+        with self._items_lock:
+            assert self._items
+            self._items = self._items.with_items(ids_in(rows, schema.catalogue[0]), vectors)
+
+    def _embed_catalogue(self) -> ItemIndex:
+        signatures, transform = self.export.contents.signatures, self.encoder.transform
+        if not (
+            transform and transform.catalogue and {"query", "item"} <= {s.name for s in signatures}
+        ):
+            raise InputError(
+                f"{self.export.path} cannot find items. That takes a retrieval task, such as "
+                "two_tower or next_item, trained on data with data.catalogue."
+            )
+        signature, catalogue = self.export.contents.signature("item"), transform.catalogue
+        batch = self.encoder.transform_for(signature, False).encode(catalogue.rows)
+        vectors = self.score_all([(batch.dense, batch.ids)], signature)["vector"]
+        ids, own = np.array(catalogue.rows.column(0).to_pylist(), object), transform.has_id(batch)
+        return ItemIndex(
+            transform.schema, self._device, ids[own], catalogue.keys[own], vectors[own]
+        )
+
     def take_over_from(self, before: "Version") -> None:
-        """Replaces the cached rows of `before` by their successors, if the cache is shared."""
+        """Replaces the cached rows of `before` by their successors, if the cache is shared.
+
+        If `before` has searched its items, this embeds its own now.
+        """
+        if before._items and "item" in (each.name for each in self.export.contents.signatures):
+            self._items = self._embed_catalogue()
         for table in self.export.contents.tables if self.cache is before.cache else ():
             keys = changed_keys(before._layers, self._layers, table.name)
             old, new = (each._addresser.rows_of(table.name, keys) for each in (before, self))
@@ -119,8 +164,7 @@ class Version:
         def lower(key: tuple[str, int, bool]) -> jax.stages.Lowered:
             name, size, weighted = key
             signature = contents.signature(name)
-            num_dense = len(contents.dense) if signature.dense else 0
-            packing = _Packing(size, num_lines, num_dense, weighted)
+            packing = _Packing(size, num_lines, len(signature.dense), weighted)
 
             def score(weights: list, arrays: list, packed: jax.Array) -> list:
                 dense, *ids = packing.parts(packed)
@@ -215,10 +259,10 @@ class Version:
                 yield self._start(signature, whole, slice(start, start + count), size), count
 
     def _address(self, given: ArrayLike, ids: Ids, signature: Function) -> Addressed:
-        num_dense = len(self.export.contents.dense) if signature.dense else 0
+        names, num_dense = self.export.contents.dense, len(signature.dense)
         dense = np.asarray(given, np.float32)
-        if dense.ndim == 2 and not signature.dense:
-            dense = dense[:, :0]
+        if dense.ndim == 2 and dense.shape[1] == len(names) != num_dense:
+            dense = dense[:, np.isin(names, signature.dense)]
         if dense.ndim != 2 or dense.shape[1] != num_dense:
             raise InputError(
                 f"The dense values must be [batch, {num_dense}]; got {list(dense.shape)}."

@@ -9,6 +9,7 @@ import numpy as np
 from recjax.embeddings.initial_values import initial_rows
 from recjax.embeddings.specs import FeatureSpec
 from recjax.errors import InputError, suggest
+from recjax.tasks.catalogue import Catalogue
 
 _BITS = 24  # Of each value of `initial_rows`.
 
@@ -28,12 +29,14 @@ class Draw:
         step: The training step. It is `None` in evaluation, where a row always gets the same draws.
         rows: The places of this host's rows in the global batch or, in evaluation, in the data.
         features: The task's, by name.
+        catalogue: The items, if the data has `data.catalogue`.
     """
 
     seed: int
     step: int | None
     rows: range
     features: Mapping[str, FeatureSpec]
+    catalogue: Catalogue | None = None
 
     def uniform(self, name: str, count: int = 1) -> np.ndarray:
         """Returns `float64[rows, count]` numbers from 0 up to 1. Another name gives others."""
@@ -41,6 +44,12 @@ class Draw:
         stream = f"draw:{self.step}:{name}"
         words = initial_rows(self.seed, stream, rows, dim=2 * count, scale=half) + np.float64(half)
         return (words[:, ::2] + words[:, 1::2] / 2**_BITS) / 2**_BITS
+
+    def items(self, name: str, count: int = 1) -> np.ndarray:
+        """Draws `int32[rows, count]` numbers of items, evenly from the catalogue."""
+        if self.catalogue is None:
+            raise InputError("To draw items, name the item's feature in data.catalogue.")
+        return (self.uniform(name, count) * len(self.catalogue)).astype(np.int32)
 
     def ids(self, feature: str, count: int = 1) -> Drawn:
         """Draws `count` ids a row for one of the task's features, evenly from its table."""
@@ -52,8 +61,8 @@ class Draw:
         table = self.features[feature].table
         if table.kind == "hash":
             raise InputError(
-                f"Table {table.name!r} is a hash table, which has no fixed ids to draw from. Pick "
-                "from your own list of keys with draw.uniform, or give the feature a vocabulary."
+                f"Table {table.name!r} is a hash table, which has no fixed ids to draw from. Use "
+                "draw.items, or give the feature a vocabulary."
             )
         ids = (self.uniform(feature, count) * table.vocabulary_size).astype(np.int32)
         return Drawn(ids, np.full(ids.shape, -np.log(table.vocabulary_size), np.float32))

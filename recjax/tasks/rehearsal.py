@@ -7,15 +7,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from recjax.data import Batch, Feature
+from recjax.data import Batch
 from recjax.embeddings import pooling
-from recjax.embeddings.bags import Bags
 from recjax.embeddings.route import activation_shape
 from recjax.embeddings.specs import FeatureSpec
 from recjax.errors import InputError, suggest
+from recjax.tasks.catalogue import ItemVectors, imagined_ids
 from recjax.tasks.draw import Draw
 from recjax.tasks.objective import inputs_of, mean_losses
 from recjax.tasks.task import DataSpec, Inputs, Signature, Task
@@ -56,7 +57,7 @@ def check_module(task: Task, model: Any) -> None:
 
 
 def abstract_batch(
-    task: Task, data: DataSpec, features: Sequence[FeatureSpec], num_rows: int
+    task: Task, data: DataSpec, features: Sequence[FeatureSpec], num_rows: int, step: int | None = 0
 ) -> tuple[dict[str, jax.ShapeDtypeStruct], Batch]:
     """Describes the looked-up vectors of `num_rows` samples, and their batch."""
 
@@ -67,14 +68,16 @@ def abstract_batch(
     zeros = np.zeros(_ROWS, np.float32)
     example = Batch(
         np.zeros((_ROWS, data.num_dense), np.float32),
-        {name: _ids(feature) for name, feature in data.features.items()},
+        {name: imagined_ids(feature, _ROWS) for name, feature in data.features.items()},
         zeros,
         np.ones(_ROWS, bool),
         targets={label.name: zeros for label in data.labels if len(data.labels) > 1},
         weights={name: zeros for name in data.weighted},
         groups=np.zeros(_ROWS, np.int64) if data.has_groups else None,
     )
-    example = task.sample(example, Draw(0, 0, range(_ROWS), {f.name: f for f in features}))
+    example = task.sample(
+        example, Draw(0, step, range(_ROWS), {f.name: f for f in features}, data.catalogue)
+    )
     if not isinstance(example, Batch):
         raise InputError(f"{type(task).__name__}.sample must return a recjax.Batch.")
     bags = pooling.feature_bags(features, example.ids)
@@ -88,16 +91,6 @@ def abstract_batch(
     batch = jax.tree.map(described, dataclasses.replace(example, groups=groups, shared={}))
     shared = jax.tree.map(lambda array: described(array, ()), example.shared)
     return vectors, dataclasses.replace(batch, shared=shared)
-
-
-def _ids(feature: Feature) -> Any:
-    ids = np.zeros(
-        (_ROWS, feature.bag_size), np.int64 if feature.vocabulary_size is None else np.int32
-    )
-    if feature.bag_size == 1 and not feature.weighted:
-        return ids[:, 0]
-    weights = np.ones(ids.shape, np.float32) if feature.weighted else None
-    return Bags(ids, np.ones(_ROWS, np.int32), weights)
 
 
 def signatures_of(
@@ -127,25 +120,28 @@ def rehearse(
     """Traces the losses, what is collected for the metrics, and each signature."""
     graph, state = nnx.split(abstract_model)
 
-    def trace(state: Any, vectors: Mapping[str, jax.Array], batch: Batch) -> None:
-        model, inputs = nnx.merge(graph, state, copy=True), inputs_of(features, batch, vectors)
-        mean_losses(task, model, dataclasses.replace(inputs, key=jax.random.key(0)), batch, batch)
-        model = nnx.merge(graph, state, copy=True)
-        model.eval()
-        _check_rows(f"{type(task).__name__}.collect", task.collect(model, inputs, batch))
-        for name, signature in signatures_of(task, data, features).items():
-            own = Inputs(
-                inputs.dense if signature.dense else inputs.dense[:, :0],
-                {each: inputs.vectors[each] for each in signature.features or ()},
-                {
-                    each: x
-                    for each, x in inputs.present.items()
-                    if each in (signature.features or ())
-                },
-            )
-            _check_rows(f"The signature {name!r}", signature.outputs(model, own))
+    def train(state: Any, vectors: Mapping[str, jax.Array], batch: Batch) -> None:
+        inputs = inputs_of(features, batch, vectors, jax.random.key(0))
+        mean_losses(task, nnx.merge(graph, state, copy=True), inputs, batch, batch)
 
-    jax.eval_shape(trace, state, *abstract_batch(task, data, features, _ROWS))
+    def evaluate(state: Any, vectors: Mapping[str, jax.Array], batch: Batch) -> None:
+        model, inputs = nnx.merge(graph, state, copy=True), inputs_of(features, batch, vectors)
+        model.eval()
+        for name, signature in signatures_of(task, data, features).items():
+            read = signature.features or ()
+            own = Inputs(
+                inputs.dense[:, np.array(data.dense_places(signature.dense), int)],
+                {each: inputs.vectors[each] for each in read},
+                {each: x for each, x in inputs.present.items() if each in read},
+            )
+            _check_rows(f"The signature {name!r}", outputs := signature.outputs(model, own))
+            if name == "item" and data.catalogue:
+                items = ItemVectors(outputs["vector"][None], jnp.ones((1, _ROWS, 1)), _ROWS)
+                inputs = dataclasses.replace(inputs, catalogue=items)
+        _check_rows(f"{type(task).__name__}.collect", task.collect(model, inputs, batch))
+
+    jax.eval_shape(train, state, *abstract_batch(task, data, features, _ROWS))
+    jax.eval_shape(evaluate, state, *abstract_batch(task, data, features, _ROWS, None))
 
 
 def _check_rows(what: str, arrays: Any) -> None:

@@ -1,7 +1,7 @@
 """What a run learns. The loop, the step, the planner and the export know a task only by this."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import ClassVar
 
 import jax
@@ -12,6 +12,8 @@ from recjax.data import Batch, Feature
 from recjax.data.schema import LabelColumn
 from recjax.embeddings.bags import Array
 from recjax.embeddings.specs import FeatureSpec
+from recjax.errors import InputError, suggest
+from recjax.tasks.catalogue import Catalogue, ItemVectors
 from recjax.tasks.draw import Draw
 
 WIDE = ":wide"
@@ -29,6 +31,8 @@ class DataSpec:
         features: The sparse features by name, in the config's order.
         crosses: The names of those that are crosses of others.
         weighted: The labels that are in `Batch.weights`.
+        dense_columns: The column of each dense value.
+        catalogue: If the data has one, an imagined one of the same form.
     """
 
     num_dense: int
@@ -37,6 +41,21 @@ class DataSpec:
     labels: tuple[LabelColumn, ...]
     weighted: tuple[str, ...] = ()
     has_groups: bool = False
+    batch_size: int = 1
+    dense_columns: tuple[str, ...] = ()
+    catalogue: Catalogue | None = None
+
+    def dense_places(self, columns: bool | Collection[str]) -> list[int]:
+        """Returns where the values of some columns, or of all or none, are in `Batch.dense`."""
+        if isinstance(columns, bool) or not columns:
+            return list(range(self.num_dense if columns else 0))
+        if len(self.dense_columns) != self.num_dense:
+            raise InputError("A dense column holds vectors. State their size in data.dense.")
+        for name in set(columns) - set(self.dense_columns):
+            raise InputError(
+                f"There is no dense column {name!r}. {suggest(name, self.dense_columns)}"
+            )
+        return [place for place, name in enumerate(self.dense_columns) if name in columns]
 
 
 @jax.tree_util.register_dataclass
@@ -49,12 +68,14 @@ class Inputs:
         vectors: Each feature's `float32[batch, dim]`, or `[batch, bag, dim]` for a sequence.
         present: For each sequence, `bool[batch, bag]` of the places that hold a known id.
         key: In training, a random key that depends only on the seed and the step; else `None`.
+        catalogue: In evaluation, the items' vectors, if the task has the signature `item`.
     """
 
     dense: jax.Array
     vectors: Mapping[str, jax.Array]
     present: Mapping[str, jax.Array] = dataclasses.field(default_factory=dict)
     key: jax.Array | None = None
+    catalogue: ItemVectors | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,12 +86,13 @@ class Signature:
         outputs: Maps the model and its inputs to named arrays, each with a row for each sample.
         features: Those that it reads; by default all whose ids come from the data. A request needs
             only their columns.
-        dense: Whether it reads the dense columns. If not, `Inputs.dense` has width 0.
+        dense: Whether it reads the dense columns, or those that it reads. `Inputs.dense` has only
+            these, in the order of `[data]`.
     """
 
     outputs: Callable[[nnx.Module, Inputs], Mapping[str, jax.Array]]
     features: Sequence[str] | None = None
-    dense: bool = True
+    dense: bool | Sequence[str] = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,6 +165,8 @@ class Task:
         """
         rows: dict[str, Array] = {"labels": batch.labels}
         for signature in self.signatures().values():
+            if signature.dense and signature.dense is not True:
+                raise InputError("A task whose signatures name dense columns must define collect.")
             own = (
                 inputs
                 if signature.dense

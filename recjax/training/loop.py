@@ -105,7 +105,7 @@ def train(
             if warm_start:
                 observer.on_warm_start(warm_start)
             observer.on_start(state, data, state.step, last_step)
-        steps = CompiledSteps(state, config)
+        steps = CompiledSteps(state, config, data.transform)
         watch.begin("training")
         run = _Run(
             config,

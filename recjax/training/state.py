@@ -20,6 +20,7 @@ from recjax.sharding.hardware import Hardware
 from recjax.sharding.mesh import create_mesh, replicated_sharding
 from recjax.sharding.plan import Plan
 from recjax.tasks import rehearsal
+from recjax.tasks.catalogue import Catalogue
 from recjax.tasks.objective import inputs_of, mean_losses
 from recjax.tasks.task import DataSpec, Task
 from recjax.training.sizing.dense_memory import dense_bytes
@@ -69,8 +70,11 @@ class Blueprint:
             features,
             tuple(data.cross_names),
             schema.labels,
-            weighted=tuple(each.name for each in schema.labels if schema.weight or each.optional),
+            weighted=schema.weighted_labels,
             has_groups=schema.group is not None,
+            batch_size=self.config.train.batch_size,
+            dense_columns=tuple(column.column for column in schema.dense),
+            catalogue=Catalogue.imagined(schema, features),
         )
 
     @functools.cached_property

@@ -1,5 +1,6 @@
 """The compiled steps of a run, which train and evaluate its state."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -9,14 +10,16 @@ import numpy as np
 from flax import nnx
 
 from recjax.config.run import RunConfig
-from recjax.data import Batch
+from recjax.data import Batch, Transform
 from recjax.embeddings.kernels.sparsecore import compiler_options
 from recjax.pipeline.pipeline import Pipeline
 from recjax.pipeline.transfer import DeviceBatch, host_rows
-from recjax.sharding.mesh import replicated_sharding
+from recjax.sharding.mesh import batch_sharding, replicated_sharding
+from recjax.tasks.catalogue import Catalogue, ItemVectors
 from recjax.tasks.draw import Draw
 from recjax.tasks.objective import inputs_of
-from recjax.training.state import TrainState, variables_of
+from recjax.tasks.task import Inputs
+from recjax.training.state import Blueprint, TrainState, variables_of
 from recjax.training.update import StepResult, take_step
 
 # On a CPU, the host's work for a dispatch takes its time from the step: a quarter of it at a batch
@@ -39,13 +42,19 @@ class CompiledSteps:
     takes longer than a small batch's step.
 
     Attributes:
+        catalogue: The transform's, or without a transform one that is imagined.
         rows: Where this host's rows start and stop in a padded training batch.
         group_size: The most batches that `train` takes at once.
         rate_scale: Multiplies every learning rate, if the config cuts them. It is an argument of
             the step, so a new value compiles nothing.
     """
 
-    def __init__(self, state: TrainState, config: RunConfig) -> None:
+    def __init__(
+        self, state: TrainState, config: RunConfig, transform: Transform | None = None
+    ) -> None:
+        self.catalogue = Catalogue.of(transform) if transform else None
+        if config.data.catalogue and transform is None:
+            self.catalogue = Blueprint.stated(config).data.catalogue
         self.state, self.config, self.task = state, config, config.create_task()
         embed, self._mesh = state.embed, state.embed.mesh
         self._features = {feature.name: feature for feature in embed.features}
@@ -67,7 +76,8 @@ class CompiledSteps:
         """
         first = self.rows[0] if first_row is None else first_row
         rows = range(first, first + len(batch.mask))
-        return self.task.sample(batch, Draw(self.config.seed, step, rows, self._features))
+        draw = Draw(self.config.seed, step, rows, self._features, self.catalogue)
+        return self.task.sample(batch, draw)
 
     def pipeline(self, *, lookahead: int = 2) -> Pipeline[StepResult]:
         """Returns a pipeline that brings sampled batches, or lists of them, to these steps."""
@@ -87,10 +97,17 @@ class CompiledSteps:
             variable.set_raw_value(value)
         return result
 
-    def eval(self, batch: DeviceBatch) -> tuple[dict[str, jax.Array], jax.Array]:
+    def eval(
+        self, batch: DeviceBatch, items: ItemVectors | None = None
+    ) -> tuple[dict[str, jax.Array], jax.Array]:
         """Returns what the task collects of the global batch, and its mask, on every host."""
         values = self._values()
-        return self._eval(values, batch)
+        return self._eval(values, batch, items)
+
+    def embed_items(self, batch: DeviceBatch) -> tuple[jax.Array, jax.Array]:
+        """Returns the signature `item`'s vectors, and the labels as a column, still sharded."""
+        values = self._values()
+        return self._embed_items(values, batch)
 
     def trace_train(self, batch: DeviceBatch) -> jax.stages.Traced:
         """Traces the train step, for a state and a batch that may be abstract."""
@@ -140,12 +157,21 @@ class CompiledSteps:
             zeros = dict.fromkeys(names, jnp.zeros(len(group.words)))
             return jax.lax.fori_loop(0, count, one_step, (values, zeros))
 
-        def eval_step(values: list[jax.Array], packed: DeviceBatch) -> tuple[Any, Any]:
+        def look_up(values: list[jax.Array], packed: DeviceBatch) -> tuple[Any, Inputs, Batch]:
             traced, batch = merged(values), packed.unpack()
             traced.model.eval()
-            inputs = inputs_of(traced.embed.features, batch, traced.embed(batch.ids)[0])
+            vectors, _ = traced.embed(batch.ids)
+            return traced.model, inputs_of(traced.embed.features, batch, vectors), batch
+
+        def item_step(values: list[jax.Array], packed: DeviceBatch) -> tuple[Any, Any]:
+            model, inputs, batch = look_up(values, packed)
+            return task.signatures()["item"].outputs(model, inputs)["vector"], batch.labels[:, None]
+
+        def eval_step(values: list[jax.Array], packed: DeviceBatch, items: Any) -> tuple[Any, Any]:
+            model, inputs, batch = look_up(values, packed)
+            inputs = dataclasses.replace(inputs, catalogue=items)
             with jax.named_scope("dense"):
-                rows = dict(task.collect(traced.model, inputs, batch))
+                rows = dict(task.collect(model, inputs, batch))
             return rows if batch.groups is None else rows | {"groups": batch.groups}, batch.mask
 
         everywhere = replicated_sharding(self._mesh)
@@ -157,3 +183,4 @@ class CompiledSteps:
             for function in (train_step, train_steps)
         )
         self._eval = jit(eval_step, out_shardings=everywhere)
+        self._embed_items = jit(item_step, out_shardings=batch_sharding(self._mesh))

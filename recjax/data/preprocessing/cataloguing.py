@@ -28,7 +28,7 @@ def collect(
     training = [placed for placed in rows if placed.counts[TRAIN]]
     counted = workers.map("", _count, [(schema, run) for run in runs(training, 2**18)])
     keys, counts = _totals(*map(np.concatenate, zip(*counted, strict=True)))
-    request = dataclasses.replace(request, wanted=schema.catalogue, keep=schema.catalogue)
+    request = dataclasses.replace(request, keep=schema.catalogue)
     found = workers.map("Listing items", _read, [(piece, request) for piece in pieces])
     seen, table = _last_of_each([each for each in found if len(each[0])])
     places = seen.searchsorted(keys).clip(max=len(seen) - 1)

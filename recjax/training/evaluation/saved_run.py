@@ -120,7 +120,7 @@ def open_scorer(workdir: str | os.PathLike[str], data: Any, **checkpoint: Any) -
             _warn_of_trained_rows(Workdir(workdir), dataset)
         elif is_first_host() and prepared and not (prepared.eval or prepared.test):
             _LOG.warning("No rows are held out, so this scores the rows that were trained on.")
-        steps = CompiledSteps(run.state, config)
+        steps = CompiledSteps(run.state, config, run.transform)
         with steps.pipeline() as pipeline:
             yield Scorer(run, data, dataset, functools.partial(collect, steps, pipeline))
 

@@ -13,6 +13,7 @@ from recjax.pipeline.transfer import host_rows
 from recjax.tasks.metrics import Metrics, check_finite
 from recjax.tasks.rehearsal import explained
 from recjax.tasks.task import Metric, Rows
+from recjax.training.evaluation.items import item_vectors
 from recjax.training.step import CompiledSteps
 
 
@@ -29,13 +30,14 @@ def collect(
     batch_size = min(config.eval.batch_size or config.train.batch_size, dataset.num_rows)
     start, stop = host_rows(batch_size, steps.state.embed.mesh)
     results: list[Any] = []
+    items = item_vectors(steps, pipeline)
     with Loader(dataset, batch_size) as loader:
         num_batches = min(loader.steps_per_epoch, max_batches or loader.steps_per_epoch)
         for index, batch in enumerate(loader.batches(0, num_batches, start, stop)):
             batch = steps.sampled(batch, None, index * batch_size + start)
             if jax.process_count() > 1:  # One program's collectives at a time.
                 jax.block_until_ready(results[-1:])
-            results.append(steps.eval(pipeline.put(batch)))
+            results.append(steps.eval(pipeline.put(batch), items))
             # The batch before is fetched while this one runs.
             results[-2:-1] = jax.device_get(results[-2:-1])
             on_batch(results[-1])

@@ -1,0 +1,1 @@
+"""Tasks that find items in a catalogue, and what they share."""
