@@ -90,6 +90,7 @@ class DataConfig:
         unseen_rate: The share of a vocabulary's ids that training replaces by id 0.
         history: Adds each user's earlier events to the rows of a log.
         catalogue: For retrieval, the item's feature, and then the log's other columns of an item.
+        file: If the data is given as a folder, the file or glob in it that holds the rows.
     """
 
     preset: Literal["criteo"] | None = None
@@ -129,6 +130,7 @@ class DataConfig:
     unseen_rate: float = 0.0
     history: History | None = None
     catalogue: tuple[str, ...] = ()
+    file: str | None = None
 
     def __post_init__(self) -> None:
         self._check_split()

@@ -84,6 +84,8 @@ def find_sources(config: DataConfig, source: Any, schema: Schema) -> Sources:
         for table in schema.side_tables
     ]
     others = [file for found in (*held_out.values(), *joined) for file in found.files]
+    if config.file and discovery.is_path(source) and Path(source).is_dir():
+        source = discovery.beside(source, config.file)
     return Sources(discovery.find(source, request, exclude=others), held_out, joined)
 
 
