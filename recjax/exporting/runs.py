@@ -9,6 +9,7 @@ from recjax.exporting import writer
 from recjax.serving.folder import Contents
 from recjax.serving.records import DType
 from recjax.sharding.hosts import is_first_host
+from recjax.tasks.metrics import Goal
 from recjax.tasks.rehearsal import signatures_of
 from recjax.training.resume.trained_run import TrainedRun, load_run
 from recjax.training.workdir import Step, Workdir
@@ -70,7 +71,7 @@ def _warn_of_a_better_step(run: TrainedRun, evaluations: dict[int, dict[str, Any
     values = {s: value for s, each in evaluations.items() if (value := each.get(name)) is not None}
     if step not in values or name not in metrics:
         return
-    best = (max if metrics[name].higher_is_better else min)(values, key=values.__getitem__)
+    best = max(values, key=lambda each: Goal.of(metrics[name]).score(values[each]) or 0)
     if values[best] != values[step]:
         logging.getLogger(__name__).warning(
             "Exporting the last step, %d, whose %s is %.4f. Step %d is kept too, and has %.4f; "

@@ -127,7 +127,7 @@ class Task:
 
         Args:
             spec: Gives a feature of the data as `[embeddings]` configures it, or for `<name>:wide`
-                its weights of width 1. Two lookups that have the same table share its rows.
+                its wide weights. Two lookups that have the same table share its rows.
         """
         return [spec(name) for name in data.features]
 

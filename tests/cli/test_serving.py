@@ -119,7 +119,7 @@ def test_a_bad_row_leaves_the_output_as_it_was(expected, tmp_path, capsys):
         ("predict --model=model --input=row*.csv --output=rows.csv", "would replace"),
         ("predict --model=model --input=. --output=rows.csv", "would replace"),
         ("predict --model=model --input=rows.csv --output=run", "not a regular file"),
-        ("predict --model=model --input=rows.csv --output=new.parquet", "plain CSV"),
+        ("predict --model=model --input=rows.csv --output=new.xlsx", "plain CSV"),
         ("predict --model=model --input=rows.csv --output=new --keep=usr", "name in --keep"),
         ("predict --model=model --input=data --output=new --keep=user", "is preprocessed"),
     ],

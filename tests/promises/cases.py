@@ -10,6 +10,10 @@ from recjax.config.loading import config_from_dict
 
 EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
 HASH = ("embeddings.kind=hash", "embeddings.admit_after=2")
+EVENTS = ("data.eval_data=none", "data.split=last", "data.group=user", "data.time=time")
+ITEMS = "data.categorical=[{columns=['item']}]", "data.dense=none"
+SEQUENCES = (*EVENTS, *ITEMS, "data.catalogue=['item']", "train.batch_size=7")
+SEQUENCES += ("data.history={features=['item'], length=5, packed=true}",)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +50,32 @@ CASES = {
         "optimizer.l2=0.01",
         "optimizer.weight_decay=0.01",
         "optimizer.learning_rate=0.03",
+        thorough=False,
+    ),
+    "two_tower": case(
+        "task={kind='two_tower', settings={hidden=[5], negatives=1, k=[5]}}",
+        "data.catalogue=['item', 'y']",
+        *HASH,
+        thorough=False,
+    ),
+    "hstu": case(
+        "task={kind='next_item', settings={negatives=6, times=true, temperature=1, k=[5]}}",
+        "model={kind='hstu', settings={num_blocks=1}}",
+        *SEQUENCES,
+        *HASH,
+    ),
+    "sasrec": case(
+        "task={kind='next_item', settings={softmax='full', temperature=1, k=[5]}}",
+        "model={kind='sasrec', settings={num_blocks=1, num_heads=2}}",
+        *SEQUENCES,
+        thorough=False,
+    ),
+    "din": case(
+        "model={kind='din', settings={attention=[3], hidden=[4]}}",
+        "data.history={features=['item'], length=3}",
+        "embeddings.features.item_history.combiner=none",
+        *EVENTS,
+        *ITEMS,
         thorough=False,
     ),
 }
@@ -90,4 +120,10 @@ def write_rows(folder):
                 for _ in range(count)
             ],
         }
+        columns["time"] = 1_700_000_000 + rng.integers(10**6, size=count)
+        if name == "eval":  # A request brings the history that training takes from the log.
+            columns["item_history"] = columns["history"]
+            columns["history_gaps"] = [
+                "|".join(["60"] * len(x.split("|"))) for x in columns["history"]
+            ]
         pl.DataFrame(columns).write_csv(folder / f"{name}.csv")

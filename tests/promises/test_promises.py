@@ -14,6 +14,7 @@ import pytest
 from flax import nnx
 
 import recjax
+from recjax.tasks.catalogue import Catalogue
 from recjax.tasks.objective import inputs_of
 from recjax.tasks.rehearsal import signatures_of
 from recjax.training.resume.trained_run import load_run
@@ -101,7 +102,8 @@ def test_served_equals_trained(reference, tmp_path):
 def trained_outputs(run, raw):
     """Returns each signature's outputs from the trainer's own tables and model."""
     blueprint, embed, model = run.blueprint, run.state.embed, run.state.model
-    draw = recjax.Draw(0, None, range(len(raw)), {each.name: each for each in embed.features})
+    features = {each.name: each for each in embed.features}
+    draw = recjax.Draw(0, None, range(len(raw)), features, Catalogue.of(run.transform))
     with recjax.Pipeline(embed) as pipeline:
         batch = pipeline.put(blueprint.task.sample(run.transform.encode(raw), draw))
     model.eval()
@@ -110,9 +112,11 @@ def trained_outputs(run, raw):
     def compute(embed, model, batch):
         inputs = inputs_of(embed.features, batch, embed(batch.ids)[0])
         signatures = signatures_of(blueprint.task, blueprint.data, embed.features)
-        return {
-            name: collections.OrderedDict(each.outputs(model, inputs))
-            for name, each in signatures.items()
-        }
+        outputs = {}
+        for name, each in signatures.items():
+            dense = inputs.dense[:, np.array(blueprint.data.dense_places(each.dense), int)]
+            own = dataclasses.replace(inputs, dense=dense)
+            outputs[name] = collections.OrderedDict(each.outputs(model, own))
+        return outputs
 
     return jax.device_get(compute(embed, model, batch))

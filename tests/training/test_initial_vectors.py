@@ -11,6 +11,7 @@ import recjax
 from recjax.config.loading import config_from_dict
 from recjax.data import prepare
 from recjax.training.resume import initial_vectors
+from recjax.training.resume.trained_run import load_run
 from recjax.training.state import Blueprint
 
 ROWS = pl.DataFrame({"label": [0, 1] * 4, "item": [7, 3, 3, 9, 5, 7, 3, 9], "user": [1, 2] * 4})
@@ -78,3 +79,19 @@ def test_a_file_that_does_not_suit_the_table_is_refused(text, message, tmp_path)
     (file := tmp_path / "items.csv").write_text(text)
     with pytest.raises(recjax.InputError, match=message):
         load(config(file))
+
+
+def test_a_missing_file_is_found_before_the_data_is_read(tmp_path):
+    with pytest.raises(recjax.InputError, match="cannot start from its init_from"):
+        recjax.train(config(tmp_path / "none.parquet"), tmp_path / "none.csv", tmp_path / "run")
+
+
+def test_a_run_keeps_a_frozen_tables_vectors_and_resumes_without_the_file(tmp_path):
+    VECTORS.write_parquet(file := tmp_path / "items.parquet")
+    for steps in 2, 4:
+        settings = config(file, "embeddings.tables.item.frozen=true", f"train.steps={steps}")
+        recjax.train(settings, ROWS, tmp_path / "run")
+        file.unlink(missing_ok=True)
+    run = load_run(tmp_path / "run")
+    assert rows_of(run.state.embed, run.transform, [3, 7, 9]) == [[5, 6.5], [3, 4], [0, 0]]
+    assert run.state.step == 4 and run.state.embed.read_rows("user").any()

@@ -14,11 +14,12 @@ from recjax.models.sequential.sequences import Dropout, Encoder, Sequences, laye
 class SASRecBlock(nnx.Module):
     """Causal self-attention and a feed-forward layer. Only the queries are normalised."""
 
-    def __init__(self, dim: int, num_heads: int, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, dim: int, num_heads: int, hidden: int, *, rngs: nnx.Rngs) -> None:
         self.num_heads = num_heads
-        self.query, self.key, self.value, self.output, self.hidden, self.last = (
-            linear(dim, dim, rngs=rngs) for _ in range(6)
+        self.query, self.key, self.value, self.output = (
+            linear(dim, dim, rngs=rngs) for _ in range(4)
         )
+        self.hidden, self.last = linear(dim, hidden, rngs=rngs), linear(hidden, dim, rngs=rngs)
 
     def __call__(self, x: jax.Array, sequences: Sequences, drop: Dropout) -> jax.Array:
         normed = layer_norm(x, 1e-8)
@@ -43,6 +44,7 @@ class SASRec(Encoder):
     Args:
         length: Of the history.
         num_heads: They share the width of the items' vectors.
+        hidden: The width of the feed-forward layer; by default that of the vectors.
     """
 
     def __init__(
@@ -53,12 +55,15 @@ class SASRec(Encoder):
         length: int,
         num_blocks: int = 2,
         num_heads: int = 1,
+        hidden: int | None = None,
         dropout: float = 0.2,
         rngs: nnx.Rngs,
     ) -> None:
-        check_positive(num_blocks=num_blocks, num_heads=num_heads)
+        check_positive(num_blocks=num_blocks, num_heads=num_heads, hidden=hidden or 1)
         dim = next(iter(feature_dims.values()))
         if dim % num_heads:
             raise InputError(f"{num_heads} heads cannot share the items' width of {dim}.")
         super().__init__(length, dim, dropout, rngs)
-        self.blocks = nnx.List(SASRecBlock(dim, num_heads, rngs=rngs) for _ in range(num_blocks))
+        self.blocks = nnx.List(
+            SASRecBlock(dim, num_heads, hidden or dim, rngs=rngs) for _ in range(num_blocks)
+        )

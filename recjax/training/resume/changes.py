@@ -35,6 +35,7 @@ _STRUCTURAL = (
         for key in ("kind", "top", "bottom", "*interaction", "cross_*", "wide", "deep")
     ),
     "task.kind",
+    "embeddings.*frozen",
     "embeddings.*dim",
     "embeddings.kind",
     "*optimizer.kind",

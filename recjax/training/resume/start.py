@@ -7,7 +7,7 @@ from recjax.config.run import RunConfig
 from recjax.data import PreparedData
 from recjax.errors import InputError
 from recjax.sharding.hosts import check_agreement
-from recjax.training.resume import changes, restoring
+from recjax.training.resume import changes, initial_vectors, restoring
 from recjax.training.resume.description import Progress
 from recjax.training.resume.warm_start import WarmStart, start_warm
 from recjax.training.state import Blueprint, TrainState
@@ -32,13 +32,19 @@ def check_start(folder: Workdir, config: RunConfig) -> None:
             ) from error
     if config.checkpoint.warm_start:
         Workdir(config.checkpoint.warm_start).checkpoint(config.checkpoint.warm_start_step)
+    if any(table.init_from for table in config.embeddings.tables.values()):
+        initial_vectors.check_files(config.embeddings, _unsized(config).specs, config.data.schema())
 
 
 def check_model(config: RunConfig) -> None:
     """Raises the mistakes in the task, tables and layers, which no table's size affects."""
+    _unsized(config).check()
+
+
+def _unsized(config: RunConfig) -> Blueprint:
     columns = config.data.schema(raw_keys=config.embeddings.raw_keys).sparse
     features = tuple(column.feature(None if column.encoding == "raw" else 1) for column in columns)
-    Blueprint(config, features, config.data.num_dense).check()
+    return Blueprint(config, features, config.data.num_dense)
 
 
 def warn_of_idle_steps(config: RunConfig, step: int, last_step: int) -> None:
@@ -60,7 +66,10 @@ def start(
         saved = restoring.describe(path := folder.checkpoint())
         changes.check_data(path, saved, data, blueprint.config)
         return restoring.restore(path, blueprint), saved.progress, None
-    if not settings.warm_start:
-        return blueprint.create_state(), Progress(), None
-    state, taken = start_warm(blueprint, data.transform)
+    if settings.warm_start:
+        state, taken = start_warm(blueprint, data.transform)
+    else:
+        state, taken = blueprint.create_state(), None
+    tables, skip = blueprint.config.embeddings, taken.taken if taken else ()
+    initial_vectors.load_vectors(tables, state.embed, data.transform, skip)
     return state, Progress(), taken
