@@ -2,8 +2,8 @@
 
     python benchmarks/hstu_step.py DIR --torch_python=VENV/bin/python
 
-DIR holds ratings.parquet. PyTorch takes Meta's batch, the latest windows of 128 users, and recjax the
-number of packed rows that holds as many targets. They take turns, and are compared by the target.
+DIR holds ratings.parquet. PyTorch takes Meta's batch, the latest windows of 128 users, and recjax
+as many packed rows as hold the same number of targets. They take turns, and times are per target.
 """
 
 import argparse
