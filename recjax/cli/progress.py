@@ -69,7 +69,7 @@ def summary(state: TrainState) -> Table:
             name,
             "-".join(map(str, widths)) if is_chain else "",
             f"{sum(array.size for array in arrays):,}",
-            format_bytes(sum(array.nbytes for array in arrays)),
+            format_bytes(sum(array.size * array.dtype.itemsize for array in arrays)),
         )
     return table
 
