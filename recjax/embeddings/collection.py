@@ -239,10 +239,12 @@ class EmbeddingCollection(nnx.Module):
 
     def table_spec(self, name: str) -> TableSpec:
         """Returns the table called `name`."""
-        specs = tables_of(self.features)
-        if name not in specs:
-            raise InputError(f"There is no table {name!r}. {suggest(str(name), specs)}")
-        return specs[name]
+        for feature in self.features:
+            if feature.table.name == name:
+                return feature.table
+        raise InputError(
+            f"There is no table {name!r}. {suggest(str(name), tables_of(self.features))}"
+        )
 
     def pieces(self, table: str) -> Iterator[tuple[int, Piece]]:
         """Yields each column piece of a resident static table, after the index of its stack."""

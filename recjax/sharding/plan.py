@@ -105,6 +105,10 @@ class Stack:
     pieces: tuple[Piece, ...]
     rows_per_shard: int
 
+    def __hash__(self) -> int:
+        """Leaves the pieces out, since a static argument is hashed at each call of a program."""
+        return hash((self.exchange, self.width, len(self.pieces), self.rows_per_shard))
+
     @property
     def bytes_per_row(self) -> int:
         table = self.pieces[0].table
