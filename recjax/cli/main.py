@@ -11,8 +11,18 @@ from typing import NoReturn
 from recjax.cli import commands, endings
 from recjax.errors import InputError, suggest
 
+# The commands as `recjax --help` and the manual list them.
+JOBS = {
+    "Prepare data": ("init", "preprocess"),
+    "Train and judge": ("train", "evaluate", "tune", "compare"),
+    "Serve": ("export", "predict", "serve"),
+    "Scale up": ("plan", "doctor", "bench", "launch"),
+    "Come from another system": ("import", "dlrm"),
+}
 
-def _commands() -> dict[str, ModuleType]:
+
+def find_commands() -> dict[str, ModuleType]:
+    """Returns each command's module, by its name."""
     # A trailing underscore keeps a module's name from being a Python keyword.
     return {
         module.name.rstrip("_"): importlib.import_module(f"{commands.__name__}.{module.name}")
@@ -20,18 +30,25 @@ def _commands() -> dict[str, ModuleType]:
     }
 
 
+def _print_help(known: dict[str, ModuleType]) -> None:
+    print("Usage: recjax COMMAND [FLAGS]; recjax COMMAND --help gives its flags and an example.")
+    for job, names in JOBS.items():
+        print(f"\n{job}:")
+        for name in (name for name in names if name in known):
+            print(f"  {name:<12}{(known[name].__doc__ or name).splitlines()[0]}")
+    print("\nTo see a small model train on made-up clicks: recjax train --config=demo")
+
+
 def run(argv: list[str]) -> int:
     """Runs `recjax` with the arguments `argv`, and returns its exit status."""
-    known = _commands()
+    known = find_commands()
     if argv == ["--version"]:
         print("recjax", importlib.metadata.version("recjax"))
         return 0
     if len(argv) > 1 and argv[0] == "help":
         argv = [argv[1], "--help"]
     if not argv or argv[0] in ("-h", "--help", "help"):
-        print("Usage: recjax COMMAND [FLAGS]; recjax COMMAND --help lists the flags.\n")
-        for name, module in known.items():
-            print(f"  {name:<12}{(module.__doc__ or name).splitlines()[0]}")
+        _print_help(known)
         return 0
     try:
         if argv[0] not in known:

@@ -3,6 +3,9 @@
 Usage: recjax bench --config=NAME|FILE [--set KEY=VALUE]... [--json] [--profile=DIR]
 
 The ids are synthetic. The exit status is 1 if a kernel fails or gives a wrong answer.
+
+Example:
+  recjax bench --config=dlrm_kaggle --set train.batch_size=4096
 """
 
 import json

@@ -3,6 +3,9 @@
 Usage: recjax compare WORKDIR... [--output=FILE.html] [--metric=NAME]
 
 Each run is set against the first, on the validation rows.
+
+Example:
+  recjax compare runs/baseline runs/wider --output=comparison.html
 """
 
 from absl import flags

@@ -1,6 +1,9 @@
 """Run DLRM's own command line, and print its log.
 
 It takes the flags of dlrm_s_pytorch.py and dlrm_tpu_runner.py. Defaults are in brackets.
+
+Example:
+  recjax dlrm --arch-embedding-size=1000-1000 --mini-batch-size=128 --num-batches=10
 """
 
 from recjax.compat.dlrm.flags import parse_flags

@@ -4,6 +4,9 @@ Usage: recjax doctor [--config=NAME|FILE] [--set KEY=VALUE]... [--workdir=DIR]
 
 Run it on every host. With a config, the kernels are checked at its widths and with its optimizers.
 The exit status is 0 if all is well, 2 after a lasting fault, and 75 after one that may pass.
+
+Example:
+  recjax doctor --config=dlrm_kaggle --workdir=runs/ads
 """
 
 import json

@@ -4,6 +4,9 @@ Usage: recjax evaluate --workdir=DIR --data=PATH [--step=N|best] [--json] [--imp
 
 Every row of a raw file counts, even one that was trained on; the run's result.json has the figures
 of the held-out rows. Of the output of preprocess and of synthetic data, the held-out rows count.
+
+Example:
+  recjax evaluate --workdir=runs/clicks --data=last_week.csv --importance
 """
 
 import json

@@ -6,6 +6,9 @@ Usage: recjax export --workdir=DIR --output=DIR [--dtype=float32|float16|int8] [
 
 With --since it writes a delta: the dense model, and only the rows that differ from that export's.
 With --model and --output it folds a delta and the exports that it stands on into a full export.
+
+Example:
+  recjax export --workdir=runs/clicks --output=exports/clicks
 """
 
 from absl import flags

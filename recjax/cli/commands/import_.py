@@ -3,6 +3,9 @@
 Usage: recjax import --weights=FILE --workdir=DIR [--config=NAME|FILE] [--set KEY=VALUE]...
        recjax import --weights=FILE --print_config
        recjax import --weights=FOLDER... --workdir=DIR --config=NAME|FILE [--slot_size_array=N,N]
+
+Example:
+  recjax import --weights=dlrm.pt --workdir=runs/imported
 """
 
 import shlex

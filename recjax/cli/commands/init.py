@@ -1,6 +1,9 @@
 """Write a first config for a table, from a sample of its rows.
 
 Usage: recjax init --data=PATH --label=COLUMN [--label=COLUMN]... --output=FILE.toml
+
+Example:
+  recjax init --data=clicks.csv --label=clicked --output=clicks.toml
 """
 
 import shlex

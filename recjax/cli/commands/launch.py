@@ -12,6 +12,10 @@ Usage: recjax launch STEP --name=NAME --zone=ZONE --target=v5e-16 [FLAGS]
   delete   Delete the slice.
 
 Every step is safe to repeat and takes the same flags. train and run need --config and --workdir.
+
+Example:
+  recjax launch train --name=ads --zone=us-east5-a --target=v6e-16 --dry_run \\
+      --config=dlrm_kaggle --data=gs://BUCKET/criteo --workdir=gs://BUCKET/runs/ads
 """
 
 import sys

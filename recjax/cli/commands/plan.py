@@ -3,6 +3,9 @@
 Usage: recjax plan --config=NAME|FILE [--target=v5e-256] [--compile] [--json]
 
 The exit status is 2 if the model does not fit.
+
+Example:
+  recjax plan --config=dlrm_dcnv2_mlperf --target=v6e-32
 """
 
 import json

@@ -2,6 +2,9 @@
 
 Usage: recjax predict --model=DIR --input=FILE --output=FILE.csv [--keep=COLUMN]... [--store=URL]
        recjax predict --model=DIR --input=FILE --output=FILE.csv --top_k=K [--exclude=COLUMN]
+
+Example:
+  recjax predict --model=exports/clicks --input=new.csv --output=scores.csv --keep=user_id
 """
 
 from absl import flags

@@ -4,6 +4,10 @@ Usage: recjax tune --config=NAME|FILE --data=PATH --workdir=DIR --trials=N --sea
 
 A space is a range, such as 0.0..0.5, 8..64 or log:1e-4..1e-1, or choices, such as 8,16,32. The same
 command resumes the search, and machines that run it on one folder share the trials.
+
+Example:
+  recjax tune --config=demo --workdir=runs/search --trials=20 \\
+      --search optimizer.learning_rate=log:1e-3..1
 """
 
 import shlex
