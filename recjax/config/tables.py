@@ -133,7 +133,7 @@ def feature_specs(
             )
         feature, suffix = data.features[source], name.removeprefix(source)
         table_name = feature.table or source
-        settings = {f.name: getattr(config, f.name, None) for f in dataclasses.fields(TableConfig)}
+        settings = vars(TableConfig()) | vars(config)
         for layer in (
             *((wide_defaults, config.wide) if suffix else ()),
             config.tables.get(table_name + suffix, TableConfig()),

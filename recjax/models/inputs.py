@@ -41,13 +41,16 @@ class Fields(nnx.Module):
         self.inputs = Concatenation(num_dense, feature_dims)
         self.count = num_dense + len(feature_dims)
         self.dim = common_width("This model", feature_dims)
-        self.vectors = nnx.Param(0.01 * jax.random.normal(rngs.params(), (num_dense, self.dim)))
+        vectors = 0.01 * jax.random.normal(rngs.params(), (num_dense, self.dim))
+        self.vectors = nnx.Param(vectors) if num_dense else None
 
     def __call__(self, dense: jax.Array, activations: Mapping[str, jax.Array]) -> jax.Array:
         """Returns `float32[batch, count, dim]`, the dense features' first."""
-        dense, sparse = jnp.split(self.inputs(dense, activations), [len(self.vectors)], axis=1)
-        scaled = dense[:, :, None] * self.vectors[...][None]
-        return jnp.concatenate([scaled, sparse.reshape(len(dense), -1, self.dim)], axis=1)
+        dense, sparse = jnp.split(self.inputs(dense, activations), [dense.shape[-1]], axis=1)
+        fields = sparse.reshape(len(dense), -1, self.dim)
+        if self.vectors is None:
+            return fields
+        return jnp.concatenate([dense[:, :, None] * self.vectors[...][None], fields], axis=1)
 
 
 class FirstOrder(nnx.Module):
@@ -55,14 +58,15 @@ class FirstOrder(nnx.Module):
 
     def __init__(self, num_dense: int, wide: Sequence[str], num_labels: int) -> None:
         self.wide_names = tuple(wide)
-        self.weights = nnx.Param(jnp.zeros((num_dense, num_labels)))
+        self.weights = nnx.Param(jnp.zeros((num_dense, num_labels))) if num_dense else None
 
     def __call__(
         self, outputs: jax.Array, dense: jax.Array, activations: Mapping[str, jax.Array]
     ) -> jax.Array:
         """Adds the term to `float32[batch, labels]` outputs, and returns the logits."""
-        check_inputs(dense, activations, len(self.weights), dict.fromkeys(self.wide_names).items())
-        outputs += jnp.asarray(dense, jnp.float32) @ self.weights[...]
+        check_inputs(dense, activations, dense.shape[-1], dict.fromkeys(self.wide_names).items())
+        if self.weights is not None:
+            outputs += jnp.asarray(dense, jnp.float32) @ self.weights[...]
         return add_wide(outputs, activations, self.wide_names)
 
 

@@ -263,6 +263,7 @@ def test_every_model_takes_any_dense_columns_labels_and_dtype(kind, num_dense, l
     model = built_in(kind, num_dense, **{k: v for k, v in options.items() if k in known})
     logits = jax.eval_shape(model, DENSE[:, :num_dense], VECTORS | {"w": DENSE[:, :1]})
     assert (logits.shape, logits.dtype) == ((6, *labels), np.float32)
+    assert all(leaf.size for leaf in jax.tree.leaves(model))
     with pytest.raises(recjax.InputError, match="no activations of 'b'"):
         model(DENSE[:, :num_dense], {"a": VECTORS["a"]})
 
