@@ -1,6 +1,7 @@
 """What `[data.history]` and `data.catalogue` add to a schema, and what they need of it."""
 
 import dataclasses
+from typing import Any
 
 from recjax.data.schema import GAPS, HISTORY, DenseColumn, Schema, SparseColumn
 from recjax.errors import InputError, suggest
@@ -28,10 +29,10 @@ def with_histories(schema: Schema) -> Schema:
     ]
     for source in sources:
         name = source.name + HISTORY
-        bag = {"bag_size": history.length, "separator": "|", "keep": "last"}
+        bag: dict[str, Any] = {"bag_size": history.length, "separator": "|", "keep": "last"}
         sparse.append(
             dataclasses.replace(source, name=name, column=name, table=source.table_name, **bag)
-        )  # type: ignore[arg-type]
+        )
     gaps = DenseColumn(GAPS, 0.0, None, None, False, False, separator="|", padded=True)
     dense = (*schema.dense, *(gaps.elements(history.length) if history.packed else ()))
     return dataclasses.replace(schema, sparse=tuple(sparse), dense=dense)

@@ -84,7 +84,9 @@ class ItemIndex:
                 if nprobe is None
                 else self._approximate(queries[own], count, excluded[own], nprobe)
             )
-        return TopK(np.where(numbers == NO_ITEM, None, self.ids[numbers]), scores)  # type: ignore[call-overload]
+        items = self.ids[numbers]
+        items[numbers == NO_ITEM] = None
+        return TopK(items, scores)
 
     def _numbers(self, lists: Sequence[Sequence[Any]] | None, num_rows: int) -> np.ndarray:
         """Returns `int32[rows, a power of two]`, in which an unknown id is `NO_ITEM` too."""

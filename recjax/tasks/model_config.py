@@ -85,9 +85,8 @@ class ModelConfig:
     def takes(self, argument: str) -> bool:
         """Returns whether the class has this argument."""
         found = self.find()
-        return argument in classes.parameters(
-            (found if isinstance(found, type) else type(found)).__init__
-        )
+        kind: Any = found if isinstance(found, type) else type(found)
+        return argument in classes.parameters(kind.__init__)
 
     def build(
         self, num_dense: int, feature_dims: Mapping[str, int], rngs: nnx.Rngs, **offered: Any

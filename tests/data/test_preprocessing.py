@@ -36,7 +36,7 @@ from recjax.data.preprocessing import pipeline, spill, workers
 from recjax.data.sources import frames
 from recjax.errors import InputError
 from recjax.storage import Lease, Path
-from tests.data import samples
+from tests.data import samples, test_histories
 from tests.data.samples import CRITEO, assert_same, join, whole
 
 NUM_ROWS, NUM_TRAIN = 21_000, 18_000
@@ -140,6 +140,16 @@ def test_dask_equals_one_pass(folder, reference, joined, tmp_path):
         assert_same_data(preprocess(CONFIG, folder / "many", tmp_path / "a", **on_dask), reference)
         on_dask["scratch"] = tmp_path / "scratch"
         assert_same_data(preprocess(JOINED, folder / "many", tmp_path / "c", **on_dask), joined)
+        log = pl.DataFrame(
+            {"user": [1, 2] * 9, "item": [*"abc"] * 6, "time": range(18), "label": 1}
+        )
+        events = test_histories.config(
+            categorical=[{"columns": ["item"]}], catalogue=["item"], split="last"
+        )
+        assert_same_data(
+            preprocess(events, log, tmp_path / "d", **on_dask),
+            preprocess(events, log, tmp_path / "e", seed=1),
+        )
         assert not os.listdir(tmp_path / "scratch")
         with distributed.Client(cluster) as client:
             executed = client.run(lambda dask_worker: dask_worker.state.executed_count)

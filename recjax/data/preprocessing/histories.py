@@ -16,7 +16,7 @@ from recjax.data.block import Block
 from recjax.data.parser.layout import ParsedLayout
 from recjax.data.preprocessing import spill
 from recjax.data.preprocessing.spill import Spill, runs
-from recjax.data.preprocessing.split import DROPPED, EVAL, TEST, TRAIN, Rule
+from recjax.data.preprocessing.split import EVAL, TEST, TRAIN, Rule
 from recjax.data.preprocessing.workers import Workers
 from recjax.data.schema import END, HISTORY, NEGATIVE, Schema
 
@@ -56,9 +56,8 @@ def build(
         os.remove(path)
     layout = ParsedLayout(schema)  # Its line of times now holds each row's part.
     weight = layout.weights.get(schema.labels[0].name)
-    return spills, Rule(
-        (EVAL, TEST), 0, layout.time, None, rule.keep_negatives, weight, seed=rule.seed
-    )
+    by_part = Rule(cuts=(EVAL, TEST), time=layout.time, label_weight=weight, seed=rule.seed)
+    return spills, dataclasses.replace(by_part, keep_negatives=rule.keep_negatives)
 
 
 def _record(schema: Schema) -> np.dtype:
@@ -110,7 +109,7 @@ class _Events:
         keys = records["keys"]
         records = records[np.lexsort((keys[:, self._log.time], keys[:, self._log.group]))]
         self._block = Block(*(records[field].T for field in Block._fields))
-        users, self._times = self._block.keys[[self._log.group, self._log.time]]
+        users, self._times = self._block.keys[self._log.group], self._block.keys[self._log.time]
         self._firsts, ends = (users.searchsorted(users, side) for side in ("left", "right"))
         # Rows without a user have nothing to do with one another.
         self._counts = (self._block.floats[0] >= 0.5) & (users != hashing.MISSING_KEY)
@@ -119,7 +118,6 @@ class _Events:
             held = np.arange(len(users)) - (ends - last - 1)
             is_held = (ends - self._firsts > last) & (users != hashing.MISSING_KEY)
             self._parts = np.where(is_held, held.clip(TRAIN), TRAIN)
-        assert DROPPED not in self._parts
 
     def rows(self, part: int) -> Iterator[Block]:
         """Yields the rows of one part. Their histories hold no event of a later part."""

@@ -76,7 +76,7 @@ class Retrieval(Task):
     def sample(self, batch: Batch, draw: Draw) -> Batch:
         """Adds the catalogue's number of each row's `item`, and in evaluation those `seen`."""
         assert draw.catalogue
-        numbers = {"item": draw.catalogue.find(batch.ids[self.item])[:, 0]}
+        numbers: dict[str, Array] = {"item": draw.catalogue.find(batch.ids[self.item])[:, 0]}
         if draw.step is None:
             none = np.full((len(batch.mask), 1), NO_ITEM, np.int32)
             seen = draw.catalogue.find(batch.ids[self.history]) if self.exclude_seen else none

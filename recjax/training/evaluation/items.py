@@ -20,7 +20,8 @@ def item_vectors(steps: CompiledSteps, pipeline: Pipeline) -> ItemVectors | None
     """
     if (catalogue := steps.catalogue) is None or "item" not in steps.task.signatures():
         return None
-    embed, chunks = steps.state.embed, []
+    embed = steps.state.embed
+    chunks: list[tuple[jax.Array, jax.Array]] = []
     size = padded_size(min(len(catalogue), CHUNK_ITEMS), embed.mesh)
     own = np.arange(*host_rows(size, embed.mesh))
     unread = dict.fromkeys((f.ids_key for f in embed.features), np.full(len(own), NO_ID, np.int32))
