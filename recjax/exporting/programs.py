@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -93,14 +94,19 @@ def trace(
         read = shapes if signature.features is None else signature.features
         own = {feature: shapes[feature] for feature in read}
         sequences = tuple(feature for feature, shape in own.items() if len(shape) == 2)
+        stacks = dense_model.stack(own)
         outputs: list[Output] = []
 
-        def of_one(values: list, dense: jax.Array, vectors: list, present: list) -> list:
+        def of_one(values: list, dense: jax.Array, stacked: list, present: list) -> list:
             cast = [x.astype(leaf.dtype) for x, (_, leaf) in zip(values, leaves, strict=True)]
             merged = nnx.merge(graph, jax.tree.unflatten(structure, cast), others, copy=True)
+            vectors = {}
+            for (names, _), x in zip(stacks, stacked, strict=True):
+                parts = jax.lax.split(x, [math.prod(own[feature]) for feature in names], axis=1)
+                vectors.update(zip(names, parts, strict=True))
             inputs = Inputs(
                 dense[None],
-                {feature: x[None] for feature, x in zip(own, vectors, strict=True)},
+                {feature: vectors[feature].reshape(1, *shape) for feature, shape in own.items()},
                 {feature: x[None] for feature, x in zip(sequences, present, strict=True)},
             )
             results = {k: _served(k, x) for k, x in signature.outputs(merged, inputs).items()}
@@ -117,10 +123,11 @@ def trace(
             or {name, name.rpartition("[")[0]} & set(signature.dense or ())
         )
         width = len(dense)
+        bag_sizes = [own[feature][0] for feature in sequences]
         try:
             with without_source_locations():
                 exported = dense_model.for_any_batch(
-                    function, list(weights.values()), width, own, sequences, platforms
+                    function, list(weights.values()), width, stacks, bag_sizes, platforms
                 )
         except (TypeError, ValueError, KeyError, NotImplementedError, AttributeError) as error:
             raise InputError(

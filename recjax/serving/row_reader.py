@@ -1,8 +1,11 @@
 """Reads rows that are in memory, and a context that they share, as far as their addresses."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
+import itertools
+import operator
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -17,7 +20,7 @@ from recjax.data.sources.chunk import WEIGHTS, Request
 from recjax.data.transform import Transform
 from recjax.errors import InputError
 from recjax.serving.addresses import ABSENT, Addressed, Addresser, BlockAddresser
-from recjax.serving.plain_rows import PlainRows
+from recjax.serving.plain_rows import MAX_ROWS, PlainRows
 
 _CONTEXTS_REMEMBERED = 16
 
@@ -46,6 +49,7 @@ class RowReader:
         """Returns the samples of `rows`. What is made of the context alone is made once."""
         if context is not None and not isinstance(context, Mapping):
             raise InputError(f"The context is one row's dict, not a {type(context).__name__}.")
+        rows = _as_columns(rows)
         if not context or not (shared := self._inputs_among(context)):
             return self.addressed(self._whole.parse(rows))
         if both := shared & self._inputs_among(_names_of(rows)):
@@ -176,6 +180,16 @@ def _made_of(schema: Schema, inputs: frozenset[str]) -> set[tuple[str, str]]:
         if column.crossed and all(("sparse", name) in found for name in column.crossed):
             found.add(("sparse", column.name))
     return found
+
+
+def _as_columns(rows: Any) -> Any:
+    """Turns many dicts that have the same keys into a dict of columns, which is read faster."""
+    is_many = type(rows) is list and len(rows) > MAX_ROWS and set(map(type, rows)) == {dict}
+    if is_many and set(map(len, rows)) == {width := len(rows[0])} and width > 1:
+        with contextlib.suppress(KeyError):
+            values = list(itertools.chain.from_iterable(map(operator.itemgetter(*rows[0]), rows)))
+            return {name: values[i::width] for i, name in enumerate(rows[0])}
+    return rows
 
 
 def _names_of(rows: Any) -> Collection[Any]:

@@ -11,10 +11,10 @@ from recjax.embeddings import pooling
 from recjax.embeddings.bags import NO_ID, Bags
 from recjax.embeddings.kernels.selection import load_kernel
 from recjax.embeddings.layout import RowLayout
-from recjax.embeddings.route import activation_shape
 from recjax.embeddings.rules import SGD
 from recjax.embeddings.specs import FeatureSpec, TableSpec
 from recjax.serving.addresses import Group
+from recjax.serving.dense import Stack
 from recjax.serving.slots import ABSENT_SLOT
 
 _FROZEN = SGD(0.0)
@@ -30,16 +30,17 @@ class CachedGroup(NamedTuple):
 
 def activations(
     groups: Sequence[CachedGroup],
+    stacks: Sequence[Stack],
     platform: str,
     arrays: Sequence[jax.Array],
     slots: jax.Array,
     weights: jax.Array | None,
-) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
-    """Returns each feature's activations, and which places of its bag hold an id.
+) -> tuple[list[jax.Array], dict[str, jax.Array]]:
+    """Returns each stack of activations, and which places of each sequence hold an id.
 
     The slots and the weights are `[lines, batch]`.
     """
-    result, present = {}, {}
+    pooled, columns, present = {}, {}, {}
     ids = jnp.where(slots == ABSENT_SLOT, NO_ID, slots).T
     weights = None if weights is None else weights.T
     for (group, layout, num_slots), array in zip(groups, arrays, strict=True):
@@ -63,10 +64,20 @@ def activations(
             if feature.combiner == "none":
                 present[feature.name] = ids[:, line : line + feature.bag_size] != NO_ID
             line += feature.bag_size
-            columns = slice(column, column := column + len(own) * group.dim)
-            shape = activation_shape(feature, (len(ids), feature.bag_size))
-            result[feature.name] = vectors[:, :, columns].reshape(shape)
-    return result, present
+            pooled[feature.name] = vectors
+            columns[feature.name] = (column, column := column + len(own) * group.dim)
+    return [
+        _joined(pooled[names[0]], [columns[name] for name in names]).reshape(len(ids), *shape)
+        for names, shape in stacks
+    ], present
+
+
+def _joined(vectors: jax.Array, spans: Sequence[tuple[int, int]]) -> jax.Array:
+    """Returns spans of the last axis side by side. Neighbours are cut out as one."""
+    runs: list[slice] = []
+    for start, stop in spans:
+        runs.append(slice(runs.pop().start if runs and runs[-1].stop == start else start, stop))
+    return jnp.concatenate([vectors[:, :, run] for run in runs], axis=2)
 
 
 def _weighed(

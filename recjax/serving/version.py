@@ -157,6 +157,9 @@ class Version:
             each.name: dense_model.load(self.export, each, self._weights)
             for each in contents.signatures
         }
+        stacks = {
+            each.name: dense_model.stacks_of(self.export, each) for each in contents.signatures
+        }
         groups = [scoring.CachedGroup(part.group, part.layout, part.num_slots) for part in parts]
         num_lines = groups[-1].group.lines.stop
         constant = self._weights, [part.described for part in parts]
@@ -168,11 +171,13 @@ class Version:
 
             def score(weights: list, arrays: list, packed: jax.Array) -> list:
                 dense, *ids = packing.parts(packed)
-                vectors, present = scoring.activations(groups, device.platform, arrays, *ids)
+                vectors, present = scoring.activations(
+                    groups, stacks[name], device.platform, arrays, *ids
+                )
                 outputs = functions[name].call(
                     weights,
                     dense,
-                    [vectors[lookup] for lookup in signature.lookups],
+                    vectors,
                     [present[lookup] for lookup in signature.present],
                 )
                 return [jax.nn.sigmoid(*outputs)] if signature.gives_logit else outputs
