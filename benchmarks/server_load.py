@@ -4,6 +4,7 @@
 
 Run it from the repository's root. The server and a redis-server are started on loopback. The models
 are small and have random weights, so that each version's scores differ and NumPy can tell them.
+Every fourth is a full export, and the others are deltas.
 A client pauses between requests, and stops after a fixed number of them.
 """
 
@@ -46,8 +47,10 @@ def make_bodies():
 
 def run(folder, num_publishes, num_clients, max_batch_size):
     transform, bodies, expected = fit(folder / "fit"), make_bodies(), {}
+    staged = folder / "staged"
     for seed in range(num_publishes + 1):
-        (shop := make_shop(transform, seed)).export(folder / "staged" / str(seed))
+        shop, since = make_shop(transform, seed), staged / str(seed - 1) if seed % 4 else None
+        shop.export(staged / str(seed), since=since)
         expected[str(seed)] = [
             shop.scores([body.get("context", {}) | row for row in body["instances"]])
             for body in bodies
@@ -79,8 +82,8 @@ def run(folder, num_publishes, num_clients, max_batch_size):
         wait_until(lambda: outcome.answered[name] >= before + 5 * num_clients or outcome.faults)
 
     def publish(name):
-        recjax.fill_store(folder / "staged" / name, redis.url)
-        (folder / "staged" / name).rename(versions / name)
+        recjax.fill_store(staged / name, redis.url)
+        shutil.copytree(staged / name, versions / "_copying").rename(versions / name)
 
     with RedisServer() as redis:
         publish("0")

@@ -1,4 +1,4 @@
-# From the root of a checkout, with cpu, cuda or tpu for the target:
+# From the root of a checkout, with cpu, cuda, tpu or serve for the target:
 #   docker build -f launch/Dockerfile --target cpu -t recjax:cpu .
 # docs/launching.md has the `docker run` line of each.
 
@@ -20,6 +20,13 @@ RUN pip install "$(echo /wheel/*.whl)[all,cuda]"
 
 FROM base AS tpu
 RUN pip install "$(echo /wheel/*.whl)[all,tpu]"
+
+# docs/server.md has its `docker run` line. A container's loopback is out of reach from outside.
+FROM base AS serve
+RUN pip install "$(echo /wheel/*.whl)[serve,faiss,redis,rocksdb]" && useradd --create-home recjax
+USER recjax
+EXPOSE 8080
+ENTRYPOINT ["recjax", "serve", "--host=0.0.0.0"]
 
 # Last, so that it is the default.
 FROM base AS cpu

@@ -173,9 +173,10 @@ class App:
     async def _predict(self, request: Request) -> Response:
         body = await self._body(request)
         version = self._version(request)
-        outputs = await self._batcher.score(instances.read_request(body, version, self._limits))
+        job = instances.read_request(body, version, self._limits)
+        outputs = await self._batcher.score(job)
         headers = _headers(version) | {"content-type": "application/json"}
-        return Response(instances.write_response(outputs), headers=headers)
+        return Response(instances.write_response(outputs, job), headers=headers)
 
     async def _infer(self, request: Request) -> Response:
         body = await self._body(request)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recjax.errors import InputError
+from recjax.server.search import Search
 from recjax.serving import addresses
 from recjax.serving.folder import Function
 from recjax.serving.version import Version
@@ -29,6 +30,7 @@ class Job(NamedTuple):
     encoded: bool
     rows: list[dict[str, Any]]
     context: dict[str, Any] | None
+    search: Search | None = None
 
 
 class Batcher:
@@ -124,5 +126,6 @@ def _together(jobs: Sequence[Job]) -> list[Outputs | Exception]:
         outputs, end = version.score_all([addresses.concatenate(parts)], signature), 0
         for i in order:
             rows = slice(end, end := end + len(jobs[i].rows))
-            results[i] = {name: values[rows] for name, values in outputs.items()}
+            own, search = {name: values[rows] for name, values in outputs.items()}, jobs[i].search
+            results[i] = search.run(version, own) if search else own
     return [results[i] for i in range(len(jobs))]

@@ -6,7 +6,9 @@ import pydantic_core
 
 from recjax.errors import suggest
 from recjax.server.batching import Job, Outputs
-from recjax.server.limits import Limits, Refusal, json_object
+from recjax.server.limits import Limits, Refusal, json_object, option
+from recjax.server.search import can_search, read_search
+from recjax.serving.folder import Function
 from recjax.serving.version import Version
 
 _KEYS = ("instances", "context", "parameters")
@@ -32,21 +34,29 @@ def read_request(body: bytes, version: Version, limits: Limits) -> Job:
 def job_of(
     version: Version, parameters: dict[str, Any], rows: list[dict], context: dict | None
 ) -> Job:
-    signature = version.export.contents.signature(option(parameters, "signature", str))
-    return Job(version, signature, bool(option(parameters, "encoded", bool)), rows, context)
+    search, encoded = (
+        read_search(parameters, version, len(rows)),
+        option(parameters, "encoded", bool),
+    )
+    signature = signature_of(version, parameters)
+    return Job(version, signature, bool(encoded), rows, context, search)
 
 
-def option(content: dict[str, Any], key: str, kind: type) -> Any:
-    """Returns a value that may be absent or null."""
-    if (value := content.get(key)) is not None and type(value) is not kind:
-        names = {dict: "an object", list: "an array", str: "a text", bool: "true or false"}
-        raise Refusal(400, f"{key!r} must be {names.get(kind, 'an integer')}.")
-    return value
+def signature_of(version: Version, parameters: dict[str, Any]) -> Function:
+    name = option(parameters, "signature", str)
+    if parameters.get("top_k") is not None and can_search(version):
+        if name not in (None, "query"):
+            raise Refusal(400, "'top_k' searches with the signature 'query'; name no other.")
+        name = "query"
+    return version.export.contents.signature(name)
 
 
-def write_response(outputs: Outputs) -> bytes:
+def write_response(outputs: Outputs, job: Job) -> bytes:
     """Returns a value a row for one output, and otherwise an object a row."""
     lists = [values.tolist() for values in outputs.values()]
+    if job.search:  # The lists end where the catalogue has run out.
+        counts = [len(items) - items.count(None) for items in lists[0]]
+        lists = [[row[:n] for row, n in zip(each, counts, strict=True)] for each in lists]
     rows = lists[0]
     if len(lists) > 1:
         rows = [dict(zip(outputs, row, strict=True)) for row in zip(*lists, strict=True)]

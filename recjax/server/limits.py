@@ -46,3 +46,11 @@ def json_object(text: bytes) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise Refusal(400, "The body must be a JSON object.")
     return content
+
+
+def option(content: dict[str, Any], key: str, kind: type) -> Any:
+    """Returns a value that may be absent or null."""
+    if (value := content.get(key)) is not None and type(value) is not kind:
+        names = {dict: "an object", list: "an array", str: "a text", bool: "true or false"}
+        raise Refusal(400, f"{key!r} must be {names.get(kind, 'an integer')}.")
+    return value

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from recjax.server import tensors
+from recjax.server import search, tensors
 from recjax.server.limits import MAX_DEPTH, Limits
 from recjax.serving.columns import Column
 from recjax.serving.version import Version
@@ -110,10 +110,14 @@ def _schemas(version: Version, limits: Limits) -> dict[str, Any]:
         c.name: [_EXAMPLES[c.kind]] * (c.size or 1) if c.is_list else _EXAMPLES[c.kind]
         for c in columns
     }
-    options = {
+    options: dict[str, Any] = {
         "signature": {"enum": [each.name for each in contents.signatures]},
         "encoded": {"type": "boolean"},
     }
+    if search.can_search(version):
+        ids = {"type": "array", "items": {"type": ["string", "integer"]}}
+        count = {"type": "integer", "minimum": 1, "maximum": search.MAX_ITEMS}
+        options |= {"top_k": count, "nprobe": count, "exclude": {"type": "array", "items": ids}}
     # A row lacks the columns that its context has, and another signature reads other columns.
     row = {"anyOf": [_object(values, *names), _object(values)]}
     instances = {

@@ -10,9 +10,10 @@ import numpy as np
 import pydantic_core
 
 from recjax.errors import suggest
+from recjax.server import search
 from recjax.server.batching import Job, Outputs
-from recjax.server.instances import job_of, option
-from recjax.server.limits import Limits, Refusal, json_object
+from recjax.server.instances import job_of, signature_of
+from recjax.server.limits import Limits, Refusal, json_object, option
 from recjax.serving.columns import Column
 from recjax.serving.version import Version
 
@@ -64,8 +65,9 @@ def read_request(
         length = int(header_length)
     content, binary = json_object(body[:length]), memoryview(body)[length:]
     parameters = option(content, "parameters", dict) or {}
-    job = job_of(version, parameters, [], None)
-    known = {column.name: column for column in version.encoder.columns(job.signature)}
+    known = {
+        column.name: column for column in version.encoder.columns(signature_of(version, parameters))
+    }
     columns: dict[str, list] = {}
     for tensor in _named(content, "inputs"):
         if (name := tensor["name"]) in columns:
@@ -83,7 +85,8 @@ def read_request(
     shared = [name for name, values in columns.items() if len(values) == 1 and len(counts) > 1]
     context = {name: columns.pop(name)[0] for name in shared}
     rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    return job._replace(rows=rows, context=context), _wanted(content, parameters, job)
+    job = job_of(version, parameters, rows, context)
+    return job, _wanted(content, parameters, job)
 
 
 def write_response(
@@ -94,11 +97,14 @@ def write_response(
     for name, is_binary in wanted.outputs.items():
         values = outputs[name]
         tensor: dict[str, Any] = {"name": name, "datatype": _NAMES[values.dtype.name]}
+        is_text = values.dtype == object
+        texts = ["" if each is None else str(each) for each in values.flat] if is_text else []
         if is_binary:
-            parts.append(values.tobytes())
-            tensor["parameters"] = {"binary_data_size": values.nbytes}
+            data = (len(each).to_bytes(4, "little") + each for each in map(str.encode, texts))
+            parts.append(b"".join(data) if is_text else values.tobytes())
+            tensor["parameters"] = {"binary_data_size": len(parts[-1])}
         else:
-            tensor["data"] = values.ravel().tolist()
+            tensor["data"] = texts if is_text else values.ravel().tolist()
         tensors.append(tensor | {"shape": values.shape})
     content = head | ({} if wanted.id is None else {"id": wanted.id}) | {"outputs": tensors}
     text = pydantic_core.to_json(content, inf_nan_mode="strings")
@@ -116,7 +122,7 @@ def _named(content: dict[str, Any], key: str) -> list[dict[str, Any]]:
 
 
 def _wanted(content: dict[str, Any], parameters: dict[str, Any], job: Job) -> Wanted:
-    names = [output.name for output in job.signature.outputs]
+    names = search.OUTPUTS if job.search else tuple(each.name for each in job.signature.outputs)
     default, outputs = bool(option(parameters, "binary_data_output", bool)), {}
     for tensor in _named(content, "outputs"):
         if (name := tensor["name"][:200]) not in names:

@@ -60,10 +60,6 @@ class Encoder:
         """Returns the columns that a request must have, unless it is encoded."""
         return columns_of(self.transform_for(signature, False).schema)
 
-    @property
-    def takes_raw_rows(self) -> bool:
-        return self.transform is not None
-
     def samples(
         self, rows: Any, encoded: bool, signature: Function
     ) -> Iterator[tuple[np.ndarray, Ids]]:

@@ -1,7 +1,6 @@
 """Reads rows that are in memory, and a context that they share, as far as their addresses."""
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import itertools
@@ -157,9 +156,8 @@ def _split(
         ]
         if not names and not places:
             return None
-        view = copy.copy(whole)
-        view.schema = dataclasses.replace(schema, dense=tuple(schema.dense[i] for i in places))
-        return _Part(view.only(names, dense=True), addresser, places, elsewhere)
+        view = whole.only(names, dense=[schema.dense[i].name for i in places])
+        return _Part(view, addresser, places, elsewhere)
 
     rest = part(False, shared)
     assert rest is not None

@@ -209,7 +209,7 @@ class Version:
 
     def _interface(self) -> set[str]:
         signatures = self.export.contents.signatures
-        parts = {"raw rows" if self.encoder.takes_raw_rows else "encoded rows"}
+        parts = {"raw rows" if self.encoder.transform else "encoded rows"}
         if len(signatures) > 1:
             parts.add(f"the default signature {signatures[0].name}")
         for signature in signatures:

@@ -67,6 +67,7 @@ def test_predict_takes_rows_and_a_context(client, shop, shop_export):
         ({"instances": [ROW | {"city": "\ud800"}]}, 400, "not JSON"),
         (b"\xff", 400, "not JSON"),
         ([ROW], 400, "must be a JSON object"),
+        ({"instances": [ROW], "parameters": {"top_k": 3}}, 400, "needs a retrieval model"),
         ({"instances": [ROW] * 101}, 413, "the limit is 100"),
         (b"[" * (MAX_DEPTH + 2), 413, "nested more than"),
         (b"[" * MAX_DEPTH + b"]" * MAX_DEPTH, 400, "must be a JSON object"),
@@ -77,6 +78,21 @@ def test_predict_takes_rows_and_a_context(client, shop, shop_export):
 def test_a_bad_request_is_named(client, body, status, message):
     answer = client.ask("/predict", body)
     assert answer.status == status and message in answer.content["error"]
+
+
+def test_several_outputs_give_an_object_a_row(shop, tmp_path):
+    def outputs(model, inputs):
+        return {"logit": model(inputs.dense, inputs.vectors)[:, 0], "city": inputs.vectors["city"]}
+
+    signatures, rows = {"score": recjax.Signature(outputs)}, make_rows(2)
+    recjax.export_model(
+        tmp_path, shop.embed, shop.model, transform=shop.transform, signatures=signatures
+    )
+    with serving(tmp_path) as client:
+        found = client.predict(rows).content["predictions"]
+    logits, cities = (np.float32([row[name] for row in found]) for name in ("logit", "city"))
+    assert_close(1 / (1 + np.exp(-logits)), shop.scores(rows))
+    assert_close(cities, shop.tables["city"][shop.transform.encode(rows).ids["city"]])
 
 
 def test_a_large_body_is_refused_before_it_is_sent(client):

@@ -8,6 +8,7 @@ from recjax.server.versions import Versions
 from recjax.storage import Path
 from recjax.storage.folders import UNFINISHED
 from tests.serving import shop as shops
+from tests.serving.samples import assert_close
 
 
 def watch(folder, store="memory"):
@@ -54,13 +55,18 @@ def test_a_damaged_version_or_one_with_other_inputs_is_logged(shop_export, tmp_p
     assert served(versions) == "2"
 
 
-def test_a_version_is_served_once_the_store_has_it(shop, shop_export, tmp_path, redis_server):
+def test_a_delta_is_served_once_the_store_has_it(shop, shop_export, tmp_path, redis_server):
     recjax.fill_store(shutil.copytree(shop_export, tmp_path / "1"), redis_server.url)
     versions = watch(tmp_path, redis_server.url)
-    shops.make_shop(shop.transform, seed=1).export(tmp_path / "2")
+    later, rows = shops.make_shop(shop.transform, seed=1), shops.make_rows(2)
+    later.export(tmp_path / "2", since=tmp_path / "1")
     assert served(versions) == "1"
     recjax.fill_store(tmp_path / "2", redis_server.url)
     assert served(versions) == "2"
+    assert_close(versions._predictor.predict(rows), later.scores(rows))
+    shutil.rmtree(tmp_path / "2")
+    assert served(versions) == "1"
+    assert_close(versions._predictor.predict(rows), shop.scores(rows))
 
 
 def test_a_start_without_a_version_is_an_error(shop_export, tmp_path):

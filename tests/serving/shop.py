@@ -60,8 +60,8 @@ class Shop:
     model: Model
     tables: dict
 
-    def export(self, path):
-        recjax.export_model(path, self.embed, self.model, transform=self.transform)
+    def export(self, path, **options):
+        recjax.export_model(path, self.embed, self.model, transform=self.transform, **options)
         return path
 
     def scores(self, rows):

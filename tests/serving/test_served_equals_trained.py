@@ -1,14 +1,17 @@
-"""From the raw Criteo rows to the trainer's scores, in another process and on every store."""
+"""From raw Criteo rows to the trainer's scores: in another process, on every store, over HTTP."""
 
 import gzip
 import shutil
 
 import numpy as np
+import polars as pl
 import pytest
+import tritonclient.http as triton
 from sklearn.metrics import roc_auc_score
 
 import recjax
 from tests import processes
+from tests.server.servers import serving
 from tests.serving.make_stored_export import Scores
 from tests.serving.samples import assert_close
 
@@ -23,6 +26,22 @@ for store in stores:
         assert predictor.stats.hits and predictor.stats.misses
 numpy.save(output, scores)
 """
+
+
+def through_tritons_client(model, path, count):
+    frame = pl.read_csv(path, separator="\t", has_header=False, infer_schema=False, n_rows=count)
+    with (
+        serving(model) as client,
+        triton.InferenceServerClient(client.address, network_timeout=600) as server,
+    ):
+        inputs = []
+        for each, column in zip(
+            server.get_model_metadata("shop")["inputs"], frame[:, 1:], strict=True
+        ):
+            values = column.cast(float) if each["datatype"] == "FP64" else column.fill_null("")
+            inputs.append(triton.InferInput(each["name"], [count], each["datatype"]))
+            inputs[-1].set_data_from_numpy(values.to_numpy())
+        return server.infer("shop", inputs).as_numpy("probability")
 
 
 @pytest.mark.slow
@@ -47,6 +66,8 @@ def test_served_equals_trained(data_dir, tmp_path, redis_server, model, kind):
     output = tmp_path / "scores.npy"
     processes.finish(processes.start(moved, rows, output, *stores, program=("-c", SERVE)))
     assert_close(np.load(output), np.tile(trainer.probabilities, (6, 1)))
+
+    assert_close(through_tritons_client(moved, rows, 500), trainer.probabilities[:500])
 
     loss = result["auc"] - roc_auc_score(
         trainer.labels, recjax.Predictor(tmp_path / "int8").predict(rows)

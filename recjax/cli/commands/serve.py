@@ -51,6 +51,7 @@ def main(argv: list[str]) -> None:
             f"The server needs the package {error.name}. Install it, or recjax[serve]."
         ) from error
     from recjax.server.limits import Limits
+    from recjax.server.search import can_search
     from recjax.server.versions import Versions
     from recjax.serving.predictor import Predictor
     from recjax.storage import Path
@@ -65,6 +66,9 @@ def main(argv: list[str]) -> None:
             max_batch_size=FLAGS.max_batch_size,
         )
         predictor.warm_up()
+        if can_search(predictor.version):
+            items = predictor.version.items  # Embeds the catalogue, as each `publish` then does.
+            items.top_k(items.vectors[:1], 10, None, None)
         return predictor
 
     versions = Versions(Path(FLAGS.model), load, FLAGS.poll_s)
