@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from recjax.embeddings import pooling
 from recjax.embeddings.bags import NO_ID, Bags
-from recjax.embeddings.kernels.selection import load_kernel
+from recjax.embeddings.kernels import cpu, xla
+from recjax.embeddings.kernels.interface import Kernel
 from recjax.embeddings.layout import RowLayout
 from recjax.embeddings.rules import SGD
 from recjax.embeddings.specs import FeatureSpec, TableSpec
@@ -51,9 +52,9 @@ def activations(
         ]
         sizes = [feature.bag_sizes(feature.bag_size) for feature in features]
         bag_sizes = tuple(itertools.chain(*sizes))
-        kernel = load_kernel("cpu")
+        kernel: Kernel = cpu.KERNEL
         if max(bag_sizes) == 1 or kernel.objection(platform, layout, _FROZEN):
-            kernel = load_kernel("xla")
+            kernel = xla.KERNEL
         weighed = _weighed(features, group.lines.start, ids, weights)
         vectors = kernel.lookup(array, *weighed, bag_sizes=bag_sizes, layout=layout)
         # The model sees each sample as a batch of one. Cut from that shape, the vectors that it
