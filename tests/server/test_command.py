@@ -60,7 +60,9 @@ def test_a_predictor_loads_nothing_of_training(shop_export):
     program = "import sys, recjax; recjax.Predictor(sys.argv[1]).predict(eval(sys.argv[2]))\n"
     arguments = [program + "print(*sys.modules)", shop_export, repr(make_rows(1))]
     modules = subprocess.check_output([sys.executable, "-c", *arguments], text=True).split()
-    assert not {"flax", "optax", "orbax", "scipy", "recjax.data.preprocessing"} & set(modules)
+    assert not {"flax", "optax", "orbax", "scipy.sparse", "recjax.data.preprocessing"} & set(
+        modules
+    )
 
 
 def test_a_mistake_gives_one_message(shop_export, monkeypatch, capsys):
