@@ -83,6 +83,13 @@ def test_the_rows_of_a_group_share_a_fold():
     assert sum(filter(None, sizes)) == 300 and not any((size or 0) % 3 for size in sizes)
 
 
+def test_a_metric_that_fails_on_a_part_is_undefined_there():
+    metrics, rows = {"third": recjax.Metric(lambda x: x["labels"][2])}, {"labels": np.arange(4)}
+    found = measure(metrics, rows, [("a=1", np.arange(4) < 2), ("a=2", np.arange(4) > 0)])
+    assert (found["third"], found["a=1/third"], found["a=2/third"]) == (2, None, 3)
+    assert not any(Folds.of(0, metrics, rows).figures["third"])
+
+
 def test_folds_of_version_1_open():
     folds = Folds.read(Path(__file__).parent / "version_1")
     assert (folds.step, folds.goals["calibration"].ideal, len(folds.figures["auc"])) == (7, 1, 20)

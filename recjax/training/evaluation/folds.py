@@ -13,11 +13,10 @@ import pydantic
 from scipy import special
 
 from recjax.data import hashing
-from recjax.errors import InputError
 from recjax.storage import Format, Path
 from recjax.tasks.metrics import Goal
 from recjax.tasks.task import Metric, Rows
-from recjax.training.evaluation.scoring import count, figure_of
+from recjax.training.evaluation.scoring import count, measure_part
 
 FILE = "folds.json"
 _FORMAT = Format("a run with an evaluation")
@@ -42,15 +41,8 @@ class Folds:
     def of(cls, step: int, metrics: Mapping[str, Metric], rows: Rows) -> Self:
         keys = rows.get("groups", np.arange(count(rows)))
         folds = (hashing.mix(keys) % np.uint64(_NUM_FOLDS)).astype(np.uint8)
-        figures: dict[str, list[float | None]] = {name: [] for name in metrics}
-        for fold in range(_NUM_FOLDS):
-            places = np.flatnonzero(folds == fold)
-            own = {name: each[places] for name, each in rows.items()}
-            for name, metric in metrics.items():
-                try:
-                    figures[name].append(figure_of(metric, own))
-                except InputError:  # A task's own metric may need more rows than a fold has.
-                    figures[name].append(None)
+        parts = [measure_part(metrics, rows, np.flatnonzero(folds == i)) for i in range(_NUM_FOLDS)]
+        figures = {name: [part[name] for part in parts] for name in metrics}
         checksum = count(rows) % 2**32
         for name in sorted(name for name in rows if name.endswith(("labels", "groups"))):
             checksum = zlib.crc32(np.ascontiguousarray(rows[name]).data, checksum)

@@ -1,6 +1,8 @@
 """Scores a model on every row of a data set."""
 
+import contextlib
 import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -8,6 +10,7 @@ import jax
 import numpy as np
 
 from recjax.data import Dataset, Loader
+from recjax.errors import InputError
 from recjax.pipeline.pipeline import Pipeline
 from recjax.pipeline.transfer import host_rows
 from recjax.tasks.metrics import Metrics, check_finite
@@ -65,9 +68,21 @@ def measure(
     figures = {name: figure_of(metric, rows) for name, metric in metrics.items()}
     for prefix, mask in slices:
         places = np.flatnonzero(mask[: count(rows)])
-        own = measure(metrics, {name: each[places] for name, each in rows.items()})
-        figures |= {f"{prefix}/{name}": value for name, value in vars(own).items()}
+        own = measure_part(metrics, rows, places) | {"eval_rows": len(places)}
+        figures |= {f"{prefix}/{name}": value for name, value in own.items()}
     return Metrics.of(figures, count(rows))
+
+
+def measure_part(
+    metrics: Mapping[str, Metric], rows: Rows, places: np.ndarray
+) -> dict[str, float | None]:
+    """Returns the metrics of some rows. A task's own that fails on so few is undefined."""
+    own, figures = {name: each[places] for name, each in rows.items()}, dict.fromkeys(metrics)
+    with warnings.catch_warnings(action="ignore"):
+        for name, metric in metrics.items():
+            with contextlib.suppress(InputError):
+                figures[name] = figure_of(metric, own)
+    return figures
 
 
 def figure_of(metric: Metric, rows: Rows) -> float | None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 _WIDTH, _HEIGHT = 360, 250
-_LEFT, _RIGHT, _TOP, _BOTTOM = 54, 342, 10, 210
+_LEFT, _RIGHT, _TOP, _BOTTOM = 60, 342, 10, 210
 _MAX_POINTS = 400
 _MAX_DOTS = 40
 
