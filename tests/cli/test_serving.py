@@ -81,7 +81,7 @@ def test_export_fills_a_store_and_prints_no_password(expected, tmp_path, capsys)
         store = f"--store={server.url}"
         server.kill()
         flags = ["--workdir=run", f"--output={tmp_path / 'half'}", "--dtype=float16", "--step=10"]
-        assert run(["export", *flags, store]) == 2
+        assert run(["export", *flags, store]) == 75
         server.start()
         assert run(["predict", model, "--input=rows.csv", "--output=out.csv", store]) == 2
         assert run(["export", model, store]) == 0
