@@ -4,7 +4,7 @@ import collections
 import datetime
 import itertools
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from flax import nnx
 from rich import box, progress
@@ -18,6 +18,7 @@ from recjax.embeddings.collection import EmbeddingCollection
 from recjax.embeddings.specs import tables_of
 from recjax.tasks.metrics import Metrics
 from recjax.training.observers import Observer
+from recjax.training.resume.chain import Link
 from recjax.training.resume.warm_start import WarmStart
 from recjax.training.state import TrainState
 
@@ -92,6 +93,14 @@ class TerminalProgress(Observer):
         self._last_line = time.monotonic()
         self._last_update = 0.0
         self._speed: float | None = None
+        self._first_step = 0
+
+    def on_continue(self, chain: Sequence[Link]) -> None:
+        link, self._first_step = chain[-1], chain[-1].step
+        self._say(f"Continuing {link.parent} from step {link.step:,}")
+        self._say(f"Its model on the new rows: {Metrics.of_line(link.next_day)}")
+        if total := link.total:
+            self._say(f"Vocabularies: {total.gained:,} value(s) gained, {total.expired:,} expired")
 
     def on_warm_start(self, warm_start: WarmStart) -> None:
         self._say(f"Warm start: {len(warm_start.taken)} part(s) from {warm_start.checkpoint}")
@@ -99,7 +108,7 @@ class TerminalProgress(Observer):
             self._say(f"Starting anew: {', '.join(warm_start.new)}")
 
     def on_start(self, state: TrainState, data: PreparedData, step: int, last_step: int) -> None:
-        self._last_step = last_step
+        self._last_step, first = last_step, self._first_step
         kind = "synthetic rows" if data.transform is None else "rows"
         held_out = f"{data.eval.num_rows:,}" if data.eval else "none"
         tested = f", {data.test.num_rows:,} to test on" if data.test else ""
@@ -110,16 +119,19 @@ class TerminalProgress(Observer):
         self._console.print(summary(state))
         if step and step >= last_step:
             self._say(f"The run has already reached step {step:,}; raise train.steps to go on")
-        elif step:
+        elif step > self._first_step:
             self._say(f"Resuming from step {step:,}")
-        self._task = self._bar.add_task("compiling", total=last_step, completed=step)
+        self._task = self._bar.add_task(
+            "compiling", total=last_step - first, completed=step - first
+        )
         self._bar.start()
 
     def on_step(self, step: int, loss: float, samples_per_second: float | None) -> None:
         self._speed = samples_per_second
         if (now := time.monotonic()) - self._last_update > 0.25:
             self._last_update = now
-            self._bar.update(self._task, completed=step, description=self._describe(step, loss))
+            done, text = step - self._first_step, self._describe(step, loss)
+            self._bar.update(self._task, completed=done, description=text)
 
     def on_log(self, step: int, values: Mapping[str, float]) -> None:
         is_due = time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES

@@ -22,6 +22,7 @@ class CheckpointConfig:
         warm_start: The work folder whose weights a new run starts from.
         warm_start_step: Its checkpoint; by default the latest.
         warm_start_skip: Tables that start from their initial values all the same.
+        continue_from_step: The parent's checkpoint in a continued run; by default the latest.
     """
 
     every: NonNegativeInt = 0
@@ -33,6 +34,7 @@ class CheckpointConfig:
     warm_start: str | None = None
     warm_start_step: NonNegativeInt | Literal["best"] | None = None
     warm_start_skip: tuple[str, ...] = ()
+    continue_from_step: NonNegativeInt | Literal["best"] | None = None
 
     def __post_init__(self) -> None:
         if self.patience and self.best_metric is None:

@@ -91,6 +91,8 @@ class DataConfig:
         history: Adds each user's earlier events to the rows of a log.
         catalogue: For retrieval, the item's feature, and then the log's other columns of an item.
         file: If the data is given as a folder, the file or glob in it that holds the rows.
+        expire_after_runs: A continued run's vocabularies forget the values that so many runs in a
+            row, itself included, have not trained on.
     """
 
     preset: Literal["criteo"] | None = None
@@ -131,6 +133,7 @@ class DataConfig:
     history: History | None = None
     catalogue: tuple[str, ...] = ()
     file: str | None = None
+    expire_after_runs: int | None = None
 
     def __post_init__(self) -> None:
         self._check_split()
@@ -152,6 +155,8 @@ class DataConfig:
                     f"data.delimiter is {delimiter!r}; give one or more characters other than "
                     "quotes and line ends."
                 )
+        if self.expire_after_runs is not None and not 1 <= self.expire_after_runs < 2**31:
+            raise InputError(f"data.expire_after_runs is {self.expire_after_runs}; give 1 or more.")
         if self.skip_lines < 0:
             raise InputError(f"data.skip_lines is {self.skip_lines}; it must not be negative.")
         try:

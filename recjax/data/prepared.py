@@ -82,6 +82,7 @@ def prepare(
     key_rules: int | None = None,
     show_progress: bool = False,
     on_progress: Callable[[], object] | None = None,
+    continue_from: Transform | None = None,
 ) -> PreparedData:
     """Returns the source's rows, preprocessing them unless that has been done.
 
@@ -99,6 +100,7 @@ def prepare(
         show_progress: Shows progress bars on standard error.
         on_progress: Called after each chunk or task, perhaps from another thread; never while
             it waits.
+        continue_from: A transform whose ids and dense statistics raw data is to keep.
     """
     if isinstance(source, str) and source == SYNTHETIC:
         return _generate(config, seed, raw_keys)
@@ -107,9 +109,16 @@ def prepare(
         folder = Path(source)
         _check_settings(folder, settings)
         return _open(folder)
-    schema = dataclasses.replace(config.schema(), key_rules=key_rules or KEY_RULES)
+    key_rules = continue_from.schema.key_rules if continue_from else key_rules
+    schema = dataclasses.replace(config.schema(), key_rules=(rules := key_rules or KEY_RULES))
     sources = pipeline.find_sources(config, source, schema)
     identity = [sources.identity, settings, config.skip_bad_rows, seed]
+    if continue_from:
+        identity += [
+            continue_from.fingerprint,
+            continue_from.counts.files,
+            config.expire_after_runs,
+        ]
     folder = Path(cache_dir) / manifest.digest([1, identity])
     if key_rules and discovery.is_preprocessed(folder):
         found = Transform.load(folder / folders.TRANSFORM, verify=False).schema.key_rules
@@ -117,7 +126,7 @@ def prepare(
             folder = Path(f"{folder}-{key_rules}")
     workers = Workers(DEFAULT_MEMORY, None, show_progress, on_progress)
     write = functools.partial(pipeline.fit_and_write, config, sources, folder, workers, seed=seed)
-    _write_once(folder, lambda: write(raw_keys=raw_keys, key_rules=schema.key_rules))
+    _write_once(folder, lambda: write(raw_keys=raw_keys, key_rules=rules, earlier=continue_from))
     return _open(folder)
 
 
@@ -132,6 +141,7 @@ def preprocess(
     scheduler: str | None = None,
     scratch: str | os.PathLike | None = None,
     show_progress: bool = False,
+    continue_from: str | os.PathLike | None = None,
 ) -> PreparedData:
     """Fits the transform on raw rows, and writes it and the shuffled rows to a new folder.
 
@@ -148,6 +158,7 @@ def preprocess(
         scratch: A folder for scratch files, which every worker sees. By default they lie in the
             output, or among the temporary files if that is in a bucket.
         show_progress: Shows progress bars on standard error.
+        continue_from: A work folder, or an earlier output, whose ids and dense statistics to keep.
     """
     folder = Path(output)
     check_free(folder, pipeline.PARTS)
@@ -159,9 +170,13 @@ def preprocess(
             "recjax.load_config(...).data."
         )
     workers = Workers(memory, scheduler, show_progress, scratch=scratch)
-    sources = pipeline.find_sources(config, source, config.schema())
+    earlier = Transform.load(Path(continue_from) / folders.TRANSFORM) if continue_from else None
+    rules = earlier.schema.key_rules if earlier else KEY_RULES
+    schema = dataclasses.replace(config.schema(), key_rules=rules)
+    sources = pipeline.find_sources(config, source, schema)
     with commit_folder(folder, pipeline.PARTS):
-        pipeline.fit_and_write(config, sources, folder, workers, seed=seed, raw_keys=raw_keys)
+        arguments = config, sources, folder, workers
+        pipeline.fit_and_write(*arguments, seed=seed, raw_keys=raw_keys, earlier=earlier)
     return _open(folder)
 
 

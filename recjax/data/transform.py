@@ -15,6 +15,7 @@ from recjax.data.batch import Batch
 from recjax.data.block import Block, Layout
 from recjax.data.catalogue import Catalogue
 from recjax.data.config import DataConfig
+from recjax.data.counts import Counts
 from recjax.data.parser import Parser
 from recjax.data.parser.side_tables import FOLDER, SideTables
 from recjax.data.schema import Schema
@@ -68,6 +69,7 @@ class Transform:
         self.side_tables, self.catalogue = side_tables, catalogue
         self._whole_schema, self._moments, self._checksum = schema, dict(moments), checksum
         self._version = _FORMAT.version
+        self._folder: Path | None = None
         self._vocabularies = vocabularies
         numbers = {table: number for number, table in enumerate(schema.vocabularies)}
         self._tables = {
@@ -102,9 +104,20 @@ class Transform:
             )
         self._lines = {encoding: np.array(found).T for encoding, found in lines.items()}
 
+    @property
+    def moments(self) -> Mapping[str, tuple[float, float]]:
+        """The mean and standard deviation of each dense column that needs them."""
+        return self._moments
+
+    @functools.cached_property
+    def counts(self) -> Counts:
+        """Those in the folder that it was loaded from. `save` leaves them out."""
+        return Counts.load(self._folder) if self._folder else Counts(Path("."), {})
+
     @functools.cached_property
     def _content(self) -> dict[str, Any]:
-        content = {"moments": self._moments, "vocabularies": self._checksum}
+        content: dict[str, Any] = {"moments": self._moments, "vocabularies": self._checksum}
+        content |= {"has_ids": True} if self._vocabularies.has_ids else {}
         joined = {"side_tables": self.side_tables.sizes} if self.side_tables else {}
         items = {"catalogue": self.catalogue.fingerprint} if self.catalogue else {}
         return {"schema": manifest.stated(self._whole_schema)} | content | joined | items
@@ -120,7 +133,7 @@ class Transform:
         path = Path(folder)
         content, version, stored = _FORMAT.read(path / _FILE)
         schema = _schema_adapter().validate_python(content["schema"])
-        vocabularies = open_vocabularies(path, schema)
+        vocabularies = open_vocabularies(path, schema, content.get("has_ids", False))
         sizes = content.get("side_tables")
         side_tables = SideTables(path / FOLDER, schema, sizes) if sizes else None
         if verify and checksum_of(vocabularies, side_tables) != content["vocabularies"]:
@@ -136,7 +149,7 @@ class Transform:
             catalogue,
         )
         # Checkpoints and exports name it by the fingerprint of what was stored.
-        transform._content, transform._version = stored, version
+        transform._content, transform._version, transform._folder = stored, version, path
         return transform
 
     @classmethod
@@ -235,7 +248,10 @@ class Transform:
                     yield self.layout.to_batch(self.apply(block))
 
     def keys(self, feature: str) -> np.ndarray:
-        """Returns the `int64` keys of a vocabulary's ids 1, 2 and so on."""
+        """Returns the `int64` keys of a vocabulary's ids 1, 2 and so on.
+
+        An id that is free, since its value has expired, has a key that stands for no value.
+        """
         if feature not in self._tables:
             raise InputError(f"{feature!r} has no vocabulary. {suggest(feature, self._tables)}")
         return self._vocabularies.keys(self._tables[feature])
@@ -305,8 +321,9 @@ def checksum_of(vocabularies: Vocabularies, side_tables: SideTables | None) -> s
     return vocabularies.checksum() + (side_tables.checksum() if side_tables else "")
 
 
-def open_vocabularies(folder: Path, schema: Schema) -> Vocabularies:
-    return Vocabularies(folder, [c.vocabulary_size or 1 for c in schema.vocabularies.values()])
+def open_vocabularies(folder: Path, schema: Schema, has_ids: bool = False) -> Vocabularies:
+    sizes = [column.vocabulary_size or 1 for column in schema.vocabularies.values()]
+    return Vocabularies(folder, sizes, has_ids)
 
 
 @functools.cache

@@ -2,11 +2,12 @@
 
 `hashes` holds each vocabulary's `mix(key)` in rising order and then the largest uint64, which ends
 every search. A key's id is its rank there plus 1; id 0 is for rare and unseen keys. `starts` gives,
-per vocabulary and value of a hash's leading bits, the rank at which to start looking.
+per vocabulary and value of a hash's leading bits, the rank at which to start looking. Vocabularies
+that have grown keep their ids, so a third array, `ids`, gives the id of each rank plus 1.
 """
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 
 import numpy as np
@@ -15,7 +16,7 @@ from recjax.data import hashing, native_functions
 from recjax.errors import InputError
 from recjax.storage import Path, commit_file, is_bucket
 
-_HASHES, _STARTS = "hashes.bin", "starts.bin"
+_HASHES, _STARTS, _IDS = "hashes.bin", "starts.bin", "ids.bin"
 _END = np.array([2**64 - 1], "<u8")
 _STEP = 2**20
 
@@ -31,9 +32,11 @@ class Vocabularies:
     Args:
         folder: Where `write` put them. Local files are memory-mapped.
         sizes: Of each vocabulary, with its row 0.
+        has_ids: What `write_by_id` returned.
     """
 
-    def __init__(self, folder: Path, sizes: Sequence[int]):
+    def __init__(self, folder: Path, sizes: Sequence[int], has_ids: bool = False):
+        self.has_ids = has_ids
         bits = np.array([_bits(size) for size in sizes], np.int64)
         self._sizes = np.array(sizes, np.int64)
         self._shifts = (64 - bits).astype(np.uint64)
@@ -42,9 +45,16 @@ class Vocabularies:
         self._tables = np.stack([self._first_hashes, self._first_starts, self._sizes, 64 - bits], 1)
         self._hashes = load_array(folder / _HASHES, "<u8", sum(sizes))
         self._starts = load_array(folder / _STARTS, "<i4", (1 << bits).sum())
+        self._ids = load_array(folder / _IDS, "<i4", sum(sizes) * has_ids)
 
     def lookup(self, tables: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """Returns the ids of `int64[lines, rows]` keys; `tables[line]` numbers their vocabulary."""
+        ranks = self._ranks(tables, keys)
+        if not self.has_ids:
+            return ranks
+        return self._ids.take(ranks + self._first_hashes[tables, None]).astype(np.int64)
+
+    def _ranks(self, tables: np.ndarray, keys: np.ndarray) -> np.ndarray:
         if find_ids := native_functions.find("find_ids"):
             keys, ids = np.ascontiguousarray(keys, np.int64), np.empty(keys.shape, np.int64)
             assert len(tables) == len(keys)
@@ -66,17 +76,23 @@ class Vocabularies:
 
     def keys(self, table: int) -> np.ndarray:
         """Returns the keys of the ids from 1 on."""
-        first = self._first_hashes[table]
-        return hashing.unmix(self._hashes[first : first + self._sizes[table] - 1])
+        first, size = self._first_hashes[table], self._sizes[table]
+        keys = hashing.unmix(self._hashes[first : first + size - 1])
+        if self.has_ids:
+            keys[self._ids[first + 1 : first + size] - 1] = keys.copy()
+        return keys
 
     def checksum(self) -> str:
         digest = hashlib.sha256(self._hashes.data)
         digest.update(self._starts.data)
+        digest.update(self._ids.data)
         return digest.hexdigest()
 
     def save(self, folder: Path) -> None:
         save_array(folder / _HASHES, self._hashes)
         save_array(folder / _STARTS, self._starts)
+        if self.has_ids:
+            save_array(folder / _IDS, self._ids)
 
 
 def write(folder: Path, tables: Iterable[tuple[int, Iterable[np.ndarray]]]) -> None:
@@ -93,6 +109,29 @@ def write(folder: Path, tables: Iterable[tuple[int, Iterable[np.ndarray]]]) -> N
             assert rank + 1 == size
             hashes.write(_END.tobytes())
             _write_starts(starts, np.zeros(0, np.int64), rank, slot, 1 << bits)
+
+
+def write_by_id(folder: Path, tables: Iterable[np.ndarray]) -> bool:
+    """Stores vocabularies, each given as the hashes of its ids from 1 on.
+
+    Returns:
+        Whether the ids are stored, which they are unless all hashes rise.
+    """
+    has_ids = False
+
+    def rising(file: IO[bytes]) -> Iterator[tuple[int, list[np.ndarray]]]:
+        nonlocal has_ids
+        for hashes in tables:
+            order = hashes.argsort()
+            has_ids |= bool((order[1:] < order[:-1]).any())
+            file.write(np.append(0, order + 1).astype("<i4").tobytes())
+            yield 1 + len(hashes), [hashes[order]]
+
+    with commit_file(folder / _IDS) as file:
+        write(folder, rising(file))
+    if not has_ids:
+        (folder / _IDS).remove()
+    return has_ids
 
 
 def _write_starts(file: IO[bytes], slots: np.ndarray, rank: int, start: int, stop: int) -> None:

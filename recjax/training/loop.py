@@ -10,7 +10,7 @@ from typing import Any
 from flax import nnx
 
 from recjax.config.run import RunConfig
-from recjax.data import Dataset, Loader, PreparedData, prepare
+from recjax.data import Dataset, Loader, PreparedData, Transform, prepare
 from recjax.errors import InputError
 from recjax.pipeline.pipeline import Pipeline
 from recjax.sharding.hosts import check_agreement, is_first_host
@@ -24,10 +24,10 @@ from recjax.training.meter import Meter
 from recjax.training.observers import Observer
 from recjax.training.report import Report
 from recjax.training.report.metrics_files import MetricsFiles
-from recjax.training.resume import restoring
+from recjax.training.resume import chain, continuing, restoring
 from recjax.training.resume.description import Progress
 from recjax.training.resume.saver import Saver
-from recjax.training.resume.start import check_model, check_start, start, warn_of_idle_steps
+from recjax.training.resume.start import check_model, check_start, last_step_of, start
 from recjax.training.stall import StallWatch
 from recjax.training.state import Blueprint
 from recjax.training.step import CompiledSteps
@@ -46,6 +46,7 @@ def train(
     show_progress: bool = False,
     save: bool = True,
     data_cache: str | os.PathLike[str] | None = None,
+    continue_from: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Trains, evaluates and saves a model on all devices. Call it on every host.
 
@@ -62,6 +63,8 @@ def train(
         save: If false, no checkpoint is written.
         data_cache: Where raw data is preprocessed to, in place of the work folder's `data/`. Runs
             that name the same folder preprocess once.
+        continue_from: The work folder of an earlier run, which stays as it is. This run takes over
+            its whole state, and trains on all of `data`.
 
     Returns:
         What it writes to `result.json`.
@@ -73,30 +76,30 @@ def train(
     if not isinstance(config, RunConfig):
         raise InputError(f"train takes what recjax.load_config returns; got {config!r}.")
     config, folder = config.with_classes(model, task), Workdir(workdir)
+    parent = continuing.find_parent(folder, config, continue_from)
     with contextlib.ExitStack() as stack:
         watch = stack.enter_context(StallWatch(stall_timeout_s))
         check_lease = stack.enter_context(folder.held())
-        check_start(folder, config)
+        check_start(folder, config, is_continued=parent is not None)
+        earlier = continuing.earlier_transform(folder, parent)
         watch.begin("preparing the data")
         source = None if isinstance(data, PreparedData) else data
         cache = Path(data_cache or folder.data_cache)
-        data = _prepared(config, data, folder, cache, watch, show_progress and is_first_host())
+        show_progress = show_progress and is_first_host()
+        data = _prepared(config, data, folder, cache, watch, show_progress, earlier)
         check_agreement(config=repr(config), data=data.fingerprint)
         blueprint = Blueprint(config, data.features, data.num_dense)
         watch.begin("creating or restoring the model")
-        state, progress, warm_start = start(folder, blueprint, data)
+        state, progress, warm_start = start(folder, blueprint, data, parent, watch.tick)
         validation = Validation(config, data, source, folder, progress.best)
         check_lease()
-        folder.describe(blueprint, data.transform)
+        folder.describe(blueprint, data.transform, earlier)
 
         seed = config.seed if config.data.shuffle else None
         loader = stack.enter_context(Loader(data.train, config.train.batch_size, seed=seed))
-        last_step = config.train.steps
-        if last_step is None:
-            last_step = config.train.epochs * loader.steps_per_epoch
+        last_step = last_step_of(folder, config, data, progress, state.step, loader.steps_per_epoch)
         eval_steps = {step for each in observers for step in each.eval_steps(last_step)}
         if is_first_host():
-            warn_of_idle_steps(config, state.step, last_step)
             observers = [*observers, MetricsFiles(folder), Report(folder, config), Health()]
         else:
             observers = []
@@ -104,6 +107,8 @@ def train(
             stack.callback(observer.close)
             if warm_start:
                 observer.on_warm_start(warm_start)
+            if progress.chain:
+                observer.on_continue(progress.chain)
             observer.on_start(state, data, state.step, last_step)
         steps = CompiledSteps(state, config, data.transform)
         watch.begin("training")
@@ -124,7 +129,7 @@ def train(
             if save
             else None,
         )
-        result = run.to_end(last_step, eval_steps)
+        result = run.to_end(last_step, eval_steps) | chain.outcome(progress.chain)
         folder.write_json(folder.result.name, result)
     return result
 
@@ -136,6 +141,7 @@ def _prepared(
     cache: Path,
     watch: StallWatch,
     show_progress: bool,
+    earlier: Transform | None,
 ) -> PreparedData:
     if not isinstance(data, PreparedData):
         check_model(config)
@@ -148,6 +154,7 @@ def _prepared(
             key_rules=folder.key_rules(),
             show_progress=show_progress,
             on_progress=watch.tick,
+            continue_from=earlier,
         )
     check_held_out(config, data)
     return data
@@ -180,8 +187,10 @@ class _Run:
         self._step, self._meter = self.steps.state.step, Meter(self.progress.totals)
         self._saved_step = max(self.folder.steps(), default=None)
         self._saved_time = time.monotonic()
-        settings = self.config.eval
-        self._intervals = settings.every, settings.every_epochs * self.loader.steps_per_epoch
+        settings, self._first_step = self.config.eval, self.progress.first_step
+        # Steps between evaluations, each with the step from which they are counted.
+        epochs = settings.every_epochs * self.loader.steps_per_epoch
+        self._intervals = (settings.every, 0), (epochs, self._first_step)
 
     def to_end(self, last_step: int, eval_steps: Collection[int]) -> dict[str, Any]:
         validation, evaluates = self.validation, self.progress.owes_evaluation
@@ -192,7 +201,9 @@ class _Run:
                     self._collect,
                     self.observers,
                     is_last=self._step >= last_step,
-                    is_scheduled=any(_is_due(self._step, every) for every in self._intervals),
+                    is_scheduled=any(
+                        _is_due(self._step - at, each) for each, at in self._intervals
+                    ),
                 )
                 if ends:
                     break
@@ -201,7 +212,7 @@ class _Run:
             if is_first_host():
                 self.folder.result.remove()
             limit = min([last_step, *(each for each in eval_steps if each > self._step)])
-            stop = _next_due(self._step, limit, *self._intervals)
+            stop = min(at + _next_due(self._step - at, limit - at, n) for n, at in self._intervals)
             self.steps.rate_scale = validation.rate_scale
             self._train(stop, save_last=stop == last_step)
             evaluates = True
@@ -221,7 +232,7 @@ class _Run:
 
     def _train(self, stop: int, *, save_last: bool) -> None:
         """Takes the steps up to `stop`, where an evaluation is due, and waits for them."""
-        settings, checkpoint = self.config.train, self.config.checkpoint
+        settings, checkpoint, first = self.config.train, self.config.checkpoint, self._first_step
         # The steps in flight that get a log line, with the tables' statistics as of that step.
         logs: dict[int, dict[str, float]] = {}
         groups, ahead = (self._groups(self._step, stop) for _ in range(2))
@@ -230,7 +241,7 @@ class _Run:
         self._meter.resume()
         for group, batch in zip(groups, batches, strict=False):
             result = self.steps.train(batch)
-            num_rows = {step + 1: self.loader.num_real_rows(step) for step in group}
+            num_rows = {step + 1: self.loader.num_real_rows(step - first) for step in group}
             self._step = group.stop
 
             is_last = self._step == stop
@@ -249,8 +260,8 @@ class _Run:
 
     def _read(self, group: range) -> Any:
         """Returns this host's rows of a dispatch. The pipeline's thread calls it."""
-        rows = self.steps.rows
-        batches = [self.steps.sampled(self.loader.batch(step, *rows), step) for step in group]
+        rows, first = self.steps.rows, self._first_step
+        batches = [self.steps.sampled(self.loader.batch(at - first, *rows), at) for at in group]
         return batches if self.steps.group_size > 1 else batches[0]
 
     def _groups(self, first: int, stop: int) -> Iterator[range]:
@@ -283,7 +294,8 @@ class _Run:
         for observer in self.observers:
             observer.on_save(self._step)
         totals = dataclasses.replace(self._meter.totals)
-        progress = Progress(self.data.fingerprint, totals, self.validation.best, owes_evaluation)
+        best, links = self.validation.best, self.progress.chain
+        progress = Progress(self.data.fingerprint, totals, best, owes_evaluation, links)
         self.saver.save(self.steps.state, progress, is_final=is_final)
         self._saved_step = self._step
         self.watch.tick()

@@ -1,12 +1,13 @@
 """What a run tells about itself as it goes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from recjax.data import PreparedData
 from recjax.tasks.metrics import Metrics
 from recjax.tasks.task import Rows
+from recjax.training.resume.chain import Link
 from recjax.training.resume.warm_start import WarmStart
 from recjax.training.state import TrainState
 
@@ -20,6 +21,9 @@ class Observer:
 
     def on_warm_start(self, warm_start: WarmStart) -> None:
         """The run has taken weights from another; `on_start` follows."""
+
+    def on_continue(self, chain: Sequence[Link]) -> None:
+        """The run continues another, as the last link says; `on_start` follows."""
 
     def on_start(self, state: TrainState, data: PreparedData, step: int, last_step: int) -> None:
         """Training is about to go from `step`, which is above 0 on resuming, to `last_step`."""

@@ -36,6 +36,7 @@ class Workdir:
         self.checkpoints = self.path / "checkpoints"
         self.data_cache = self.path / "data"
         self.transform = self.path / "transform"
+        self.parent_transform = self.path / "parent_transform"
         self.metrics = self.path / "metrics.jsonl"
         self.result = self.path / "result.json"
         self.tensorboard = self.path / "tensorboard"
@@ -112,24 +113,23 @@ class Workdir:
         if is_first_host():
             (self.path / name).write_text(json.dumps(value, indent=2, allow_nan=False) + "\n")
 
-    def describe(self, blueprint: Blueprint, transform: Transform | None) -> None:
-        """Readies the folder for a checkpoint, and writes what opening it needs. Hold the lease."""
+    def describe(
+        self, blueprint: Blueprint, transform: Transform | None, earlier: Transform | None = None
+    ) -> None:
+        """Readies the folder for a checkpoint, and writes what opening it needs. Hold the lease.
+
+        Args:
+            earlier: The transform that `transform` continues. Resuming preprocesses with it again.
+        """
         if not is_first_host():
             return
         folder.remove_partial(self.checkpoints)
         self.write_json(self.config.name, config_to_dict(blueprint.config))
-        if transform is None:
-            return
-        if not self.steps() and not self._holds(transform):
-            # That of a run that ended before its first checkpoint. Other files may be the user's.
-            (self.transform / "transform.json").remove()
-        transform.save(self.transform)
-
-    def _holds(self, transform: Transform) -> bool:
-        try:
-            return Transform.load(self.transform).fingerprint == transform.fingerprint
-        except InputError:
-            return False
+        for each, path in (transform, self.transform), (earlier, self.parent_transform):
+            if each and not self.steps():
+                _replace(each, path)
+            elif each:
+                each.save(path)
 
     def _best_step(self) -> int:
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
@@ -142,6 +142,16 @@ class Workdir:
         if best is None or best.step is None:
             raise InputError(f"{self.path} has no best checkpoint. Set checkpoint.best_metric.")
         return best.step
+
+
+def _replace(transform: Transform, path: Path) -> None:
+    """Writes over the transform of a run that ended before its first checkpoint, if any."""
+    try:
+        transform.save(path)
+    except InputError:
+        (path / "transform.json").remove()  # Other files may be the user's.
+        transform.save(path)
+    transform.counts.save(path)
 
 
 def _check_shared(own: lease.Lease) -> None:

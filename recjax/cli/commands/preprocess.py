@@ -1,7 +1,7 @@
 """Fit a config's transform on raw data, and write the rows as shuffled Parquet.
 
 Usage: recjax preprocess --config=NAME|FILE --data=PATH --output=DIR [--memory=2GiB]
-           [--scheduler=ADDRESS] [--scratch=DIR] [--set KEY=VALUE]...
+           [--scheduler=ADDRESS] [--scratch=DIR] [--continue_from=WORKDIR] [--set KEY=VALUE]...
 """
 
 from absl import flags
@@ -15,6 +15,7 @@ flags.DEFINE_string("output", None, "The folder to make; train takes it as --dat
 flags.DEFINE_string("memory", "2GiB", "The budget of this process, or of each Dask worker.", FLAGS)
 flags.DEFINE_string("scheduler", None, "The address of a Dask scheduler to work on.", FLAGS)
 flags.DEFINE_string("scratch", None, "A folder for scratch files, in place of the output.", FLAGS)
+flags.DEFINE_string("continue_from", None, "A run whose ids and dense statistics to keep.", FLAGS)
 
 
 def main(argv: list[str]) -> None:
@@ -34,6 +35,7 @@ def main(argv: list[str]) -> None:
         scheduler=FLAGS.scheduler,
         scratch=FLAGS.scratch,
         show_progress=True,
+        continue_from=FLAGS.continue_from,
     )
     if data.num_skipped:
         print(f"Bad rows left out: {data.num_skipped:,}")

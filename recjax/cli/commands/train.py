@@ -1,8 +1,10 @@
 """Train a model and evaluate it.
 
 Usage: recjax train --config=NAME|FILE [--data=PATH|synthetic] [--workdir=DIR] [--set KEY=VALUE]...
+           [--continue_from=WORKDIR]
 
-If the work folder holds a checkpoint, the run resumes from it.
+If the work folder holds a checkpoint, the run resumes from it. With --continue_from, a new run
+takes over the whole state of that one, and trains on all of the new data.
 """
 
 import pathlib
@@ -18,6 +20,7 @@ shared.define_device_flags(FLAGS)
 shared.define_host_flags(FLAGS)
 flags.DEFINE_string("data", None, shared.DATA_HELP, FLAGS)
 flags.DEFINE_string("workdir", None, "The run's folder; by default runs/<config name>.", FLAGS)
+flags.DEFINE_string("continue_from", None, "An earlier run to go on from, on new data.", FLAGS)
 flags.DEFINE_float(
     "stall_timeout",
     900,
@@ -58,6 +61,7 @@ def main(argv: list[str]) -> None:
         observers=[TerminalProgress(config)],
         stall_timeout_s=FLAGS.stall_timeout,
         show_progress=True,
+        continue_from=FLAGS.continue_from,
     )
     if is_first_host():
         if best := result.get("best_possible_auc"):

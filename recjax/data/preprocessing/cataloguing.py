@@ -36,6 +36,13 @@ def collect(
     return Catalogue(table.take(places[is_listed]), keys[is_listed], counts[is_listed])
 
 
+def union(old: Catalogue, new: Catalogue) -> Catalogue:
+    """Returns the items of both, with their counts added and their latest columns."""
+    keys, rows = _last_of_each([(old.keys, old.rows), (new.keys, new.rows)])
+    _, counts = _totals(np.append(old.keys, new.keys), np.append(old.counts, new.counts))
+    return Catalogue(rows, keys, counts)
+
+
 def _count(schema: Schema, run: Sequence[Placed]) -> tuple[np.ndarray, np.ndarray]:
     slots, item = ParsedLayout(schema).by_name, schema.catalogue[0]
     keys, counts = [], []

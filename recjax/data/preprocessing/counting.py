@@ -14,18 +14,20 @@ import polars as pl
 
 from recjax.data import hashing
 from recjax.data.block import Slot
+from recjax.data.counts import records_of
 from recjax.data.preprocessing.spill import Spill, runs
 from recjax.data.preprocessing.split import Placed
 from recjax.data.preprocessing.workers import Workers
-from recjax.data.schema import SparseColumn
+from recjax.data.schema import MAX_VOCABULARY_SIZE, SparseColumn
+from recjax.errors import InputError
 
 
 class Part(NamedTuple):
-    """A file with the frequent hashes of a range, and their counts.
+    """A file with the hashes of a range, and their counts.
 
     Attributes:
-        histogram: How many of them have each count.
-        num_distinct: The range's hashes, the rare ones too.
+        histogram: How many of them have each count, from the frequency threshold on.
+        num_distinct: All of them.
     """
 
     path: str
@@ -39,7 +41,7 @@ class Part(NamedTuple):
 def count(
     slots: dict[SparseColumn, Slot], training: Sequence[Placed], workers: Workers
 ) -> dict[str, list[Part]]:
-    """Returns the frequent hashes of each table."""
+    """Returns the hashes of each table, by rising ranges."""
     thresholds = {column.table_name: column.frequency_threshold for column in slots}
     max_keys, scratch = workers.task_bytes // 16, workers.new_folder()
     owners = []
@@ -111,7 +113,7 @@ def firsts(ordered: np.ndarray) -> np.ndarray:
 def _merge(
     files: list[tuple[str, int]], bounds: tuple[int, int], threshold: int, path: str
 ) -> Part:
-    """Sums the counts of the hashes within `bounds`, and writes those that reach the threshold."""
+    """Sums the counts of the hashes within `bounds`, and writes them."""
     parts = []
     for name, size in files:
         run = np.memmap(name, np.uint64, "r", shape=(2, size))
@@ -123,10 +125,23 @@ def _merge(
         hashes, counts = merged.take(merged[0].argsort(kind="stable"), axis=1)
         starts = firsts(hashes)
         hashes, counts = hashes[starts], np.add.reduceat(counts, starts)
-    frequent = counts >= threshold
-    _write(path, hashes[frequent], counts[frequent])
-    values, times = np.unique(counts[frequent], return_counts=True)
+    _write(path, hashes, counts)
+    values, times = np.unique(counts[counts >= threshold], return_counts=True)
     return Part(path, dict(zip(values.tolist(), times.tolist(), strict=True)), len(hashes))
+
+
+def checked_size(column: SparseColumn, size: int) -> int:
+    if size > MAX_VOCABULARY_SIZE:
+        raise InputError(
+            f"Feature {column.name!r} has {size} values, more than int32 ids can number. "
+            "Set data.frequency_threshold or data.max_vocabulary_size."
+        )
+    return size
+
+
+def records(parts: list[Part]) -> Iterator[np.ndarray]:
+    """Yields all hashes with their counts, as `Counts` stores them."""
+    return (records_of(*part.read()) for part in parts)
 
 
 def most_frequent(parts: list[Part], size: int) -> Iterator[np.ndarray]:
@@ -134,7 +149,7 @@ def most_frequent(parts: list[Part], size: int) -> Iterator[np.ndarray]:
     histogram: collections.Counter[int] = collections.Counter()
     for part in parts:
         histogram.update(part.histogram)
-    cutoff, room = 0, size
+    cutoff, room = 2**63, size
     for cutoff in sorted(histogram, reverse=True):
         if histogram[cutoff] >= room:
             break

@@ -13,6 +13,7 @@ from recjax.data.parser.cells import Tally
 from recjax.data.preprocessing import (
     cataloguing,
     fit,
+    growing,
     histories,
     joining,
     profiling,
@@ -98,17 +99,25 @@ def fit_and_write(
     seed: int,
     raw_keys: bool,
     key_rules: int = KEY_RULES,
+    earlier: Transform | None = None,
 ) -> None:
-    """Fits a transform on the training rows, and fills `output` with it and the encoded rows."""
+    """Fits a transform on the training rows, and fills `output` with it and the encoded rows.
+
+    Args:
+        earlier: A transform that the new one continues.
+    """
     pieces, side_pieces = sources.main.pieces(), list(map(joining.pieces_of, sources.side_tables))
     held_out = [(each, each.pieces(), split.HELD_OUT[k]) for k, each in sources.held_out.items()]
     if len(held_out) == 2 and held_out[0][0].identity == held_out[1][0].identity:
         held_out = [(*held_out[0][:2], split.ALTERNATE)]
     schema = dataclasses.replace(config.schema(raw_keys=raw_keys), key_rules=key_rules)
     request = _request(schema, config.skip_bad_rows, workers)
-    schema = adapt(schema, request, pieces)
-    for table, own in zip(schema.side_tables, side_pieces, strict=True):
-        schema = adapt(schema, side_tables.request(schema, table), own)
+    if earlier:
+        schema = growing.continued_schema(schema, earlier)
+    else:
+        schema = adapt(schema, request, pieces)
+        for table, own in zip(schema.side_tables, side_pieces, strict=True):
+            schema = adapt(schema, side_tables.request(schema, table), own)
     request = dataclasses.replace(request, schema=schema.of_log)
     with _working(output, workers) as saved:
         joined = None
@@ -129,11 +138,13 @@ def fit_and_write(
         items = None
         if schema.catalogue:
             items = cataloguing.collect(schema, request, pieces, rows, workers)
-        transform, distinct = fit.fit(schema, joined, rows, workers, saved, items)
+        growth = earlier and growing.Growth(earlier, config.expire_after_runs)
+        transform, distinct = fit.fit(schema, joined, rows, workers, saved, items, growth)
         sampled = profiling.sample(schema, rows, workers)
         written = shuffle.write(rows, parts, saved, workers, output)
         if is_bucket(output):
             transform.save(output / folders.TRANSFORM)
+            transform.counts.save(output / folders.TRANSFORM)
     profile = profiling.assemble(schema, sampled, distinct, written.unseen, tally, side_tallies)
     _finish(output, parts, transform, written, parsed, settings(config, raw_keys=raw_keys), profile)
 

@@ -44,10 +44,10 @@ class Axis:
         return Axis(title, first * step, last * step, _ticks(first, last, step))
 
     @staticmethod
-    def steps(last: int) -> "Axis":
-        last = max(last, 1)
-        step = max(_round_step(last), 1)
-        return Axis("step", 0, last, _ticks(0, int(last // step), step))
+    def steps(last: int, first: int = 0) -> "Axis":
+        last = max(last, first + 1)
+        step = max(_round_step(last - first), 1)
+        return Axis("step", first, last, _ticks(math.ceil(first / step), int(last // step), step))
 
     @staticmethod
     def around(title: str, lines: Sequence[Line]) -> "Axis":

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from recjax.config.loading import config_to_dict
 from recjax.config.run import RunConfig
@@ -16,6 +16,7 @@ from recjax.training.report.curves import compute_curves
 from recjax.training.report.history import History
 from recjax.training.report.page import RunSummary, render
 from recjax.training.resume.best import Best
+from recjax.training.resume.chain import Link
 from recjax.training.state import TrainState
 from recjax.training.workdir import Workdir
 
@@ -28,6 +29,10 @@ class Report(Observer):
     def __init__(self, workdir: Workdir, config: RunConfig) -> None:
         self._workdir, self._config = workdir, config
         self._has_started = False
+        self._chain: Sequence[Link] = ()
+
+    def on_continue(self, chain: Sequence[Link]) -> None:
+        self._chain = chain
 
     def on_start(self, state: TrainState, data: PreparedData, step: int, last_step: int) -> None:
         self._embed, self._truth = state.embed, data.true_probabilities
@@ -49,6 +54,7 @@ class Report(Observer):
             metrics=tuple(self._config.metrics()),
             test_rows=data.test.num_rows if data.test else 0,
             profile=data.profile,
+            chain=self._chain,
         )
         for (earlier, split), values in self._workdir.read_metrics(step).items():
             if split == "eval":

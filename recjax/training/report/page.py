@@ -13,12 +13,14 @@ from recjax.embeddings.specs import FeatureSpec
 from recjax.sharding.estimate import estimate
 from recjax.sharding.plan import Plan
 from recjax.tasks.metrics import Metrics
+from recjax.training.report.chain import chain_section
 from recjax.training.report.charts import Axis, Line, chart, empty_chart, thin
 from recjax.training.report.curves import Curves
 from recjax.training.report.document import document, flatten, note, section
 from recjax.training.report.history import History
 from recjax.training.report.memory import memory_bars
 from recjax.training.report.tables import metrics_table, profile_tables, slice_tables, title_of
+from recjax.training.resume.chain import Link
 
 _DIAGONAL = np.array([[0.0, 0.0], [1.0, 1.0]])
 _FORMATS = {"accuracy": ".2%", "calibration": ".3f"}
@@ -40,6 +42,7 @@ class RunSummary:
         latest: A step and its evaluation; likewise `best`, and `test` for the test rows.
         best_possible_auc: That of the true probabilities behind planted clicks.
         peak_bytes: The most that one of this host's devices has held, if they can tell.
+        chain: That of a continued run.
     """
 
     name: str
@@ -64,6 +67,11 @@ class RunSummary:
     warnings: Sequence[str] = ()
     best_possible_auc: float | None = None
     peak_bytes: int | None = None
+    chain: Sequence[Link] = ()
+
+    @property
+    def step_axis(self) -> Axis:
+        return Axis.steps(self.step, self.chain[-1].step if self.chain else 0)
 
 
 def render(run: RunSummary) -> str:
@@ -77,6 +85,7 @@ def render(run: RunSummary) -> str:
         f'<dl class="tiles">{_tiles(run)}</dl>',
         _charts(run),
         section("Metrics", metrics_table(run.metrics, evaluations)),
+        chain_section(run.chain, run.metrics),
         section("Slices", slice_tables(evaluations)),
         section("Data", profile_tables(run.profile)),
         section("Memory per device", _memory(run), "text"),
@@ -154,7 +163,7 @@ def _line(run: RunSummary, name: str, split: str, figure: str) -> Line:
 
 
 def _of_training(run: RunSummary) -> tuple[str, str]:
-    x, unlogged = Axis.steps(run.step), "No step has been logged."
+    x, unlogged = run.step_axis, "No step has been logged."
     losses = [_line(run, "training loss", "train", "loss")]
     if "logloss" in run.metrics:
         losses.append(_line(run, "held-out logloss", "eval", "logloss"))
@@ -171,7 +180,7 @@ def _of_training(run: RunSummary) -> tuple[str, str]:
 def _over_time(run: RunSummary, prefix: str, name: str) -> str:
     if name == "logloss" or (own := name.removeprefix(prefix)) in _FORMATS:
         return ""
-    x, title = Axis.steps(run.step), title_of(own)
+    x, title = run.step_axis, title_of(own)
     lines = [_line(run, "held out", "eval", name)]
     if name == "auc" and (best := run.best_possible_auc):
         lines.append(Line("best possible", "guide", np.array([[x.low, best], [x.high, best]])))

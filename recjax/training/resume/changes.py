@@ -2,6 +2,7 @@
 
 import fnmatch
 import json
+import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -25,6 +26,7 @@ _HARMLESS = (
     "embeddings.cache_fraction",
     "embeddings.offload_dir",
     "embeddings.*initial_rows",
+    "embeddings.*init_columns",
 )
 # They decide which checkpoint is kept as the best.
 _BEST = ("checkpoint.best_metric", "eval.max_batches", "eval.max_rows")
@@ -38,11 +40,27 @@ _STRUCTURAL = (
     "embeddings.*frozen",
     "embeddings.*dim",
     "embeddings.kind",
+    "embeddings.*frozen",
     "*optimizer.kind",
     "*optimizer.initial_accumulator",
 )
 # Weights that were imported have not been trained here, so only the model itself is settled.
 _TRAINING = ("seed", "data", "train", "*optimizer", "schedule", "loss")
+# They say where a day's rows are, which are held out, and which values get an id.
+_DAILY = (
+    *(f"data.{key}" for key in ("file", "eval_*", "test_*", "split", "shuffle", "skip_bad_rows")),
+    *(f"data.*{key}" for key in ("frequency_threshold", "max_vocabulary_size", "unseen_rate")),
+    "data.expire_after_runs",
+    "data.side_tables.*.data",
+    "data.synthetic.*_rows",
+    "embeddings.*init_from",
+)
+# A continued transform takes these from the parent's.
+_FITTED = tuple(
+    f"data.{key}"
+    for key in ("preset", "dense", "categorical", "crosses", "labels", "history", "catalogue")
+)
+_CONTINUE = "to train on a new day's rows, choose a new work folder and give --continue_from={}"
 _NEW_FOLDER = "train in a new work folder, with checkpoint.warm_start to keep the weights."
 
 
@@ -69,10 +87,27 @@ def check_config(checkpoint: Path, saved: Description, config: RunConfig) -> Non
         if (key in guarded or not _is_among(key, harmless))
         and not _is_among(key, config.checkpoint.allow_changes)
     ]
+    _refuse(checkpoint, changes, _STRUCTURAL)
+
+
+def check_continued_config(checkpoint: Path, saved: Description, config: RunConfig) -> None:
+    """Raises `InputError`, naming the keys, if `config` trains otherwise than the parent did."""
+    harmless = _HARMLESS + _DAILY + (_TRAINING if saved.progress.data is None else ())
+    earlier, now = config_to_dict(saved.blueprint.config), config_to_dict(config)
+    changes = [
+        (key, then, value)
+        for key, then, value in _differences(earlier, now)
+        if (saved.transform and _is_among(key, _FITTED) and not _is_among(key, _DAILY))
+        or not _is_among(key, (*harmless, *config.checkpoint.allow_changes))
+    ]
+    _refuse(checkpoint, changes, _STRUCTURAL + _FITTED)
+
+
+def _refuse(checkpoint: Path, changes: list[tuple[str, Any, Any]], fixed: Iterable[str]) -> None:
     if changes:
         listed = "; ".join(f"{key} was {_show(a)} and is {_show(b)}" for key, a, b in changes)
         keys, cures = [key for key, _, _ in changes], ["Put them back", _NEW_FOLDER]
-        if not any(_is_among(key, _STRUCTURAL) for key in keys):
+        if not any(_is_among(key, fixed) for key in keys):
             allow = f"to carry on with them, add {json.dumps(keys)} to checkpoint.allow_changes"
             cures.insert(1, allow)
         raise InputError(
@@ -80,24 +115,40 @@ def check_config(checkpoint: Path, saved: Description, config: RunConfig) -> Non
         )
 
 
-def check_data(checkpoint: Path, saved: Description, data: PreparedData, config: RunConfig) -> None:
-    """Raises `InputError` if the ids would mean other things, or the rows are others."""
+def check_kind_of_data(checkpoint: Path, saved: Description, data: PreparedData) -> None:
     if saved.progress.data and (saved.transform is None) != (data.transform is None):
         then, now = ("real", "synthetic") if saved.transform else ("synthetic", "real")
         raise InputError(
             f"{checkpoint} was trained on {then} data, and these rows are {now}. Give the same "
             "data, or choose a new work folder."
         )
+
+
+def check_data(checkpoint: Path, saved: Description, data: PreparedData, config: RunConfig) -> None:
+    """Raises `InputError` if the ids would mean other things, or the rows are others."""
+    check_kind_of_data(checkpoint, saved, data)
+    continued = _CONTINUE.format(checkpoint.parent.parent)
     if saved.transform and data.transform and saved.transform != data.transform.fingerprint:
         raise InputError(
             f"{checkpoint} was trained on data with other vocabularies or dense statistics. Give "
-            f"the same data, or {_NEW_FOLDER}"
+            f"the same data; or, {continued}; or {_NEW_FOLDER}"
         )
     is_same = saved.progress.data in (None, data.fingerprint)
     if not is_same and "data" not in config.checkpoint.allow_changes:
         raise InputError(
-            f"{checkpoint} was trained on other rows. Give the same data; or, to carry on with "
-            f'these, add "data" to checkpoint.allow_changes; or {_NEW_FOLDER}'
+            f"{checkpoint} was trained on other rows. Give the same data; or, {continued}; or, to "
+            f'carry on with these from the same place, add "data" to checkpoint.allow_changes; or '
+            f"{_NEW_FOLDER}"
+        )
+
+
+def warn_of_skipped_rows(workdir: Path, first: int, stop: int, steps_per_epoch: int) -> None:
+    """Warns unless the batches `[first, stop)` of a run that resumes on other rows hold all."""
+    if stop - first < steps_per_epoch + -first % steps_per_epoch:
+        logging.getLogger(__name__).warning(
+            "This run resumes in the middle of other rows, and skips some: it takes %s step(s), "
+            "and no whole epoch of %s. So that none is skipped, %s.",
+            *(f"{max(stop - first, 0):,}", f"{steps_per_epoch:,}", _CONTINUE.format(workdir)),
         )
 
 

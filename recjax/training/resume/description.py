@@ -12,6 +12,7 @@ from recjax.data import Feature
 from recjax.errors import InputError
 from recjax.training.meter import Totals
 from recjax.training.resume.best import Best
+from recjax.training.resume.chain import Link
 from recjax.training.state import Blueprint, TrainState
 
 
@@ -31,12 +32,19 @@ class Progress:
     Attributes:
         data: The fingerprint of the rows; `None` for weights that did not come from the loop.
         owes_evaluation: Whether the run evaluates before its next step.
+        chain: In a continued run, how it and the runs before it began, oldest first.
     """
 
     data: str | None = None
     totals: Totals = dataclasses.field(default_factory=Totals)
     best: Best | None = None
     owes_evaluation: bool = False
+    chain: tuple[Link, ...] = ()
+
+    @property
+    def first_step(self) -> int:
+        """The step that took the first batch of the run's own rows."""
+        return self.chain[-1].step if self.chain else 0
 
 
 @dataclasses.dataclass(frozen=True)

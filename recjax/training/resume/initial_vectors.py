@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -28,6 +28,7 @@ def load_vectors(
     embed: EmbeddingCollection,
     transform: Transform | None,
     skip: Collection[str] = (),
+    trained: Mapping[str, np.ndarray] | None = None,
 ) -> None:
     """Writes each `init_from` file's vectors to the rows of their keys. Call it on every host.
 
@@ -36,6 +37,7 @@ def load_vectors(
 
     Args:
         skip: Tables that have their rows from elsewhere.
+        trained: By table, in a continued run, the ids that keep their rows; by default all.
     """
     if transform is None:
         if any(settings.init_from for settings in config.tables.values()):
@@ -47,6 +49,10 @@ def load_vectors(
         has_vocabulary = column.encoding == "vocabulary"
         known = transform.keys(column.name) if has_vocabulary else np.zeros(0, np.int64)
         order, is_set, total = known.argsort(), np.zeros(len(known), bool), 0
+        kept = np.zeros(0, np.int64)
+        if trained is not None:
+            kept = trained[table.name] if table.name in trained else embed.keys(table.name)
+            is_set = np.isin(np.arange(1, len(known) + 1), kept)
         for ids, vectors in _read(settings, table, column, transform.schema.key_rules):
             if has_vocabulary:  # Key `i` has id `i + 1`.
                 places = known.searchsorted(ids, sorter=order)
@@ -55,7 +61,8 @@ def load_vectors(
                 ids, vectors = order[places[found]] + 1, vectors[found]
                 is_set[ids - 1] = True
             ids, last = np.unique(ids[::-1], return_index=True)
-            embed.write_rows(table.name, vectors[::-1][last], ids)
+            if (is_new := np.isin(ids, kept, invert=True)).any():
+                embed.write_rows(table.name, vectors[::-1][last][is_new], ids[is_new])
             total += len(ids)
         if not total:
             raise InputError(

@@ -1,6 +1,7 @@
 """Starts a new model from the weights of another."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
@@ -14,7 +15,7 @@ from recjax.data import Transform
 from recjax.data.schema import SparseColumn
 from recjax.embeddings.dynamic import saving as dynamic
 from recjax.errors import InputError, suggest
-from recjax.sharding.hosts import check_agreement
+from recjax.sharding.hosts import check_agreement, is_first_host
 from recjax.storage import Path
 from recjax.training.resume import restoring
 from recjax.training.state import Blueprint, TrainState
@@ -91,6 +92,7 @@ def warm_start(
     }
     dense.assign(arrays)
     taken, parts, chunks = [*remaps, *arrays], source.parts, source.chunks
+    losses = []
     with source.reading():
         by_key = [name for name in saved.dynamic_tables if name in remaps and not remaps[name]]
         if by_key:
@@ -101,9 +103,17 @@ def warm_start(
                 own = [each for each in chunks if (each.table, each.state) == (name, None)]
                 if name not in by_key:
                     own = [each for each in own if remap or writer.wants(each)]
-                    _copy_rows(writer, name, _saved_rows(source, name, own), remap)
+                    new_ids = remap() if remap else None
+                    losses.append(0 if new_ids is None else np.count_nonzero(new_ids == _NO_ROW))
+                    _copy_rows(writer, name, _saved_rows(source, name, own), new_ids)
     if not taken:
         raise InputError(f"{checkpoint} has no table or dense array in common with this model.")
+    if is_first_host() and (dropped := sum(losses)):
+        logging.getLogger(__name__).warning(
+            "The warm start drops %s trained row(s), whose values the new vocabularies lack. To "
+            "keep them and the optimizer's state, give --continue_from=%s instead.",
+            *(f"{dropped:,}", checkpoint.parent.parent),
+        )
     return WarmStart(str(checkpoint), taken, [k for k in (*features, *forms) if k not in taken])
 
 
@@ -122,10 +132,7 @@ def _saved_rows(source: Checkpoint, table: str, chunks: list[table_files.Chunk])
                 yield records["key"].copy(), 0, records["values"][:, : saved.embedding_dim]
 
 
-def _copy_rows(
-    writer: RowWriter, table: str, rows: Rows, remap: Callable[[], np.ndarray] | None
-) -> None:
-    new_ids = remap() if remap else None
+def _copy_rows(writer: RowWriter, table: str, rows: Rows, new_ids: np.ndarray | None) -> None:
     for ids, column, values in rows:
         if new_ids is not None:
             stays = new_ids[ids] != _NO_ROW
