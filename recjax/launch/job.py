@@ -74,6 +74,9 @@ class Job:
     def _inputs(self) -> dict[str, str | None]:
         """Returns the paths that the workers read, by the name of their setting."""
         paths = {"checkpoint.warm_start": self.config.checkpoint.warm_start or None}
+        for name, _, value in (flag.partition("=") for flag in self.train_flags):
+            if name == "--continue_from":
+                paths[name] = value
         if not self.is_synthetic:
             paths["--data"] = self.data
             # A relative one lies beside the data.

@@ -67,6 +67,7 @@ def test_sizes_that_come_from_the_data_are_reported_as_unchecked(launch, capsys)
         ("--train_flag=--workdir=/tmp", "does not have itself"),
         ("--train_flag=--stall_timout=9", "Did you mean: stall_timeout"),
         ("--train_flag=--stall_timeout=soon", "--stall_timeout=soon"),
+        ("--train_flag=--continue_from=runs/old", "--continue_from is 'runs/old', but"),
         ("--set=checkpoint.warm_start=runs/old", "checkpoint.warm_start is 'runs/old', but"),
         ("--set=data.eval_data=/home/test.tsv --data=gs://b/d", "cannot see this machine's"),
         ("--coordinator_port=0", "not an integer in the range"),

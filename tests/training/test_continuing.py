@@ -4,6 +4,7 @@ import pathlib
 import shutil
 import types
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import polars as pl
@@ -12,9 +13,11 @@ from flax import nnx
 
 import recjax
 from recjax.config.loading import config_from_dict
+from recjax.data import Transform
 from recjax.training.resume import restoring
 from recjax.training.resume.trained_run import load_run
 from recjax.training.workdir import Workdir
+from tests.promises.cases import CASES, write_rows
 from tests.promises.test_promises import on_devices
 from tests.training.checkpoints.runs import assert_same_model, contents, figures
 
@@ -181,3 +184,27 @@ def test_a_resume_and_a_warm_start_name_the_flag(runs, tmp_path, caplog):
     recjax.train(warm, runs.data, tmp_path / "warm")
     assert "drops 1 trained row(s)" in caplog.text
     assert f"--continue_from={runs.monday}" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["sasrec", "two_tower"])
+def test_retrieval_continues_with_a_catalogue_that_grows(task, tmp_path):
+    write_rows(tmp_path)
+    settings = CASES[task].config(
+        "train.steps=none", "embeddings.kind=static", "embeddings.admit_after=none"
+    )
+    log, day = pl.read_csv(tmp_path / "train.csv"), tmp_path / "day.csv"
+    is_early = pl.col("item").str.len_chars() == 2
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):  # For Flax.
+        log.with_columns(item=pl.when(is_early).then("item").otherwise(pl.lit("old"))).write_csv(
+            day
+        )
+        recjax.train(settings, day, tmp_path / "first")
+        result = recjax.train(
+            settings, tmp_path / "train.csv", tmp_path / "second", continue_from=tmp_path / "first"
+        )
+    old, new = (Transform.load(tmp_path / name / "transform") for name in ("first", "second"))
+    assert set(old.catalogue.keys) < set(new.catalogue.keys)
+    assert "old" in new.catalogue.rows["item"].to_pylist()
+    assert 0 < result["next_day"]["recall@5"] < 0.4  # Most of the items were new.
+    assert result["steps"] > result["first_step"] > 0

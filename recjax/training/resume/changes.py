@@ -40,7 +40,6 @@ _STRUCTURAL = (
     "embeddings.*frozen",
     "embeddings.*dim",
     "embeddings.kind",
-    "embeddings.*frozen",
     "*optimizer.kind",
     "*optimizer.initial_accumulator",
 )

@@ -8,6 +8,7 @@ import numpy as np
 from recjax.data import Dataset, Transform
 from recjax.data.block import Block
 from recjax.data.preprocessing.growing import has_value
+from recjax.embeddings.bags import NO_ID
 from recjax.errors import InputError
 
 _MAY_DIFFER = "vocabulary_size", "frequency_threshold", "max_vocabulary_size", "unseen_rate"
@@ -52,15 +53,16 @@ class KeptIds:
         return int(now.sum() - stayed), int(then.sum() - stayed)
 
     def as_before(self, rows: Dataset) -> Dataset:
-        """Returns the rows with the ids that the old model knows; any other value gets id 0."""
+        """Returns the rows with the old model's ids. A new value gets row 0 of a vocabulary."""
+        vocabularies = self.old.schema.vocabularies if self.old else {}
 
         def read_block(number: int) -> Block:
             block = rows.read_block(number)
             for slot in rows.layout.slots:
-                kept = self.by_table.get(slot.feature.table or slot.feature.name)
-                if kept is not None:
-                    ids = slot.of(block)
-                    ids *= (ids < len(kept)) & kept.take(ids, mode="clip")
+                if (table := slot.feature.table or slot.feature.name) in self.by_table:
+                    ids, kept = slot.of(block), self.by_table[table]
+                    is_new = (ids >= len(kept)) | ~kept.take(ids, mode="clip")
+                    ids[is_new] = 0 if table in vocabularies else NO_ID
             return block
 
         return dataclasses.replace(rows, read_block=read_block, unseen_rates={})
