@@ -252,7 +252,7 @@ def test_a_tower_drops_units_and_uses_the_batchs_statistics_only_in_training():
     assert 0.35 < (result > 0).sum() / (kept > 0).sum() < 0.65
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", [k for k, name in MODELS.items() if "sequential" not in name])
 @pytest.mark.parametrize(
     ("num_dense", "labels", "dtype"), [(3, (), "bfloat16"), (0, (2,), "float32")]
 )

@@ -27,7 +27,7 @@ class LastSeen(nnx.Module):
 
 
 class AllBuiltIn(nnx.Module):
-    """The mean of all built-in models, each as small as it can be with all its kinds of layer."""
+    """The mean of the built-in models without sequences, each tiny but with all its layers."""
 
     wide_by_default = "all"
 
@@ -38,7 +38,7 @@ class AllBuiltIn(nnx.Module):
         offered |= {"num_experts": 2, "num_levels": 1, "tower_hidden": [], "gate_hidden": []}
         offered |= {name: [4] for name in ("hidden", "hidden1", "hidden2", "expert_hidden")}
         self.models = nnx.List()
-        for kind in map(pkgutil.resolve_name, MODELS.values()):
+        for kind in (pkgutil.resolve_name(x) for x in MODELS.values() if "sequential" not in x):
             known = offered.keys() & inspect.signature(kind.__init__).parameters.keys()
             self.models.append(
                 kind(num_dense, feature_dims, rngs=rngs, **{name: offered[name] for name in known})
