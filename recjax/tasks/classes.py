@@ -103,7 +103,13 @@ def checked_settings(
         if each.default is each.empty and name not in settings:
             raise InputError(f"{key}.{name} is missing: {kind.__name__} has no default for it.")
     checked = dict(settings)
-    annotations = get_type_hints(constructor, include_extras=True) if settings else {}
+    try:
+        annotations = get_type_hints(constructor, include_extras=True) if settings else {}
+    except NameError as error:
+        raise InputError(
+            f"{key} cannot be checked against the annotations of {kind.__name__}: {error}. Import "
+            "that name at the top of its module, and not only for type checking."
+        ) from error
     for name in settings.keys() & own.keys():
         # Inside a list, any annotation accepts the config that lets a union hold classes.
         listed: Any = GenericAlias(list, annotations.get(name, Any))

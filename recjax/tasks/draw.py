@@ -30,6 +30,8 @@ class Draw:
         rows: The places of this host's rows in the global batch or, in evaluation, in the data.
         features: The task's, by name.
         catalogue: The items, if the data has `data.catalogue`.
+        batch_size: In training. Rows beyond it pad the batch for the mesh. They repeat the last
+            row's draws, since Adam or a weight decay moves whatever is looked up.
     """
 
     seed: int
@@ -37,10 +39,12 @@ class Draw:
     rows: range
     features: Mapping[str, FeatureSpec]
     catalogue: Catalogue | None = None
+    batch_size: int | None = None
 
     def uniform(self, name: str, count: int = 1) -> np.ndarray:
         """Returns `float64[rows, count]` numbers from 0 up to 1. Another name gives others."""
         half, rows = 2 ** (_BITS - 1), np.arange(self.rows.start, self.rows.stop)
+        rows = np.minimum(rows, self.batch_size - 1) if self.batch_size else rows
         stream = f"draw:{self.step}:{name}"
         words = initial_rows(self.seed, stream, rows, dim=2 * count, scale=half) + np.float64(half)
         return (words[:, ::2] + words[:, 1::2] / 2**_BITS) / 2**_BITS

@@ -97,7 +97,12 @@ def _over_real_rows(base: type[nnx.BatchNorm]) -> type[nnx.BatchNorm]:
     def call(self: Any, x: jax.Array, *args: Any, mask: Any = None, **kwargs: Any) -> jax.Array:
         rows = _REAL_ROWS.get()
         if mask is None and len(x) % len(rows) == 0:  # Positions may be folded into the rows.
-            mask = jnp.repeat(rows, len(x) // len(rows)).reshape(-1, *[1] * (x.ndim - 1))
-        return base.__call__(self, x, *args, mask=mask, **kwargs)
+            mask = jnp.repeat(rows | ~rows.any(), len(x) // len(rows))
+            mask = mask.reshape(-1, *[1] * (x.ndim - 1))
+        before = [(each, each[...]) for each in (self.mean, self.var)]
+        result = base.__call__(self, x, *args, mask=mask, **kwargs)
+        for each, value in before:  # A microbatch at the end of an epoch may be all padding.
+            each[...] = jnp.where(rows.any(), each[...], value)
+        return result
 
     return type(base)(base.__name__, (base,), {"__call__": call})  # type: ignore[misc]

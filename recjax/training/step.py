@@ -76,7 +76,8 @@ class CompiledSteps:
         """
         first = self.rows[0] if first_row is None else first_row
         rows = range(first, first + len(batch.mask))
-        draw = Draw(self.config.seed, step, rows, self._features, self.catalogue)
+        size = None if step is None else self.config.train.batch_size
+        draw = Draw(self.config.seed, step, rows, self._features, self.catalogue, size)
         return self.task.sample(batch, draw)
 
     def pipeline(self, *, lookahead: int = 2) -> Pipeline[StepResult]:

@@ -76,7 +76,7 @@ def _after_all(grads: Any) -> Any:
 
     On a CPU, XLA copies a weight whose update could start before the backward pass has read it.
     """
-    zero = 0 * sum(leaf[(0,) * leaf.ndim] for leaf in jax.tree.leaves(grads))
+    zero = 0 * sum(leaf[(0,) * leaf.ndim] for leaf in jax.tree.leaves(grads) if leaf.size)
     return jax.tree.map(lambda leaf: leaf + jax.lax.optimization_barrier(zero), grads)
 
 

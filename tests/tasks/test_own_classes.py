@@ -186,3 +186,29 @@ def test_batch_norm_and_the_mean_loss_leave_padding_out():
     with jax.numpy_dtype_promotion("standard"):
         result = mean_losses(Normed(), model, recjax.Inputs(dense, {}), batch, batch)
     assert (model.mean[0], model.var[0], result["loss"]) == (3, 4, 1)
+
+    class Summed(recjax.Task):
+        def losses(self, model, inputs, batch):
+            return {"sum": model(inputs.dense).sum()}
+
+    padding = dataclasses.replace(batch, mask=jnp.zeros(3, bool))
+    with jax.numpy_dtype_promotion("standard"):
+        result = mean_losses(Summed(), model, recjax.Inputs(dense, {}), padding, batch)
+    assert (model.mean[0], model.var[0]) == (3, 4)
+    assert np.isfinite(result["loss"])
+
+
+def test_rows_that_pad_a_batch_for_the_mesh_draw_nothing_new():
+    whole, last = (
+        recjax.Draw(1, 0, rows, {}, batch_size=3).uniform("f") for rows in (range(3), range(2, 5))
+    )
+    assert last.tolist() == [whole[2].tolist()] * 3
+    assert len(np.unique(whole)) == 3
+
+
+def test_an_annotation_that_is_not_imported_is_named():
+    class Lazy:
+        def __init__(self, width: "Absent" = 1): ...  # noqa: F821
+
+    with pytest.raises(recjax.InputError, match="annotations of Lazy: name 'Absent'"):
+        classes.checked_settings("model.settings", Lazy, {"width": 2}, ())
