@@ -19,10 +19,12 @@ def with_histories(schema: Schema) -> Schema:
     sources = [_single("data.history.features", name, schema) for name in history.features]
     item = sources[0]
     is_derived = any(table.log_column == item.column for table in schema.side_tables)
-    if history.negative and (is_derived or any(item.name in c.crossed for c in schema.sparse)):
+    is_derived |= any(item.name in c.crossed for c in schema.sparse)
+    if history.negative and (is_derived or sources[1:] or schema.catalogue[1:]):
         raise InputError(
-            f"data.history.negative replaces only {item.name!r} in a row, so no side table or "
-            "cross can depend on that."
+            f"data.history.negative replaces only {item.name!r} in a row, so no side table, cross "
+            "or further feature of the history or the catalogue can describe that item. Give the "
+            "negatives rows of their own, with the label 0."
         )
     sparse = [
         dataclasses.replace(c, table=c.table_name) if c in sources else c for c in schema.sparse

@@ -48,15 +48,18 @@ def score_to_file(
     items = version.items if search else None
     chosen = version.export.contents.signature("query" if search else signature)
     transform = version.encoder.transform_for(chosen, encoded)
-    if keep and discovery.is_preprocessed(source):
-        raise InputError(f"--keep copies raw columns, and {source} is preprocessed. Name raw rows.")
+    if (keep or (search and search.exclude)) and discovery.is_preprocessed(source):
+        flag = "--keep copies" if keep else "--exclude reads"
+        raise InputError(f"{flag} raw columns, and {source} is preprocessed. Name raw rows.")
     kept = map(pl.DataFrame, discovery.kept_columns(source, transform.schema, keep))
     unseen = _Unseen(version.export, transform)
     samples = unseen.count(version.encoder.samples(source, encoded, chosen))
     chunks = version.score(samples, chosen)
     if search and items:
         chunks = _found(items, chunks, search, _lists(source, transform.schema, search.exclude))
-    num_rows = write_outputs(output, chunks, kept if keep else None)
+    catalogue = version.encoder.transform and version.encoder.transform.catalogue
+    id_type = catalogue.rows.column(0).type if catalogue else None
+    num_rows = write_outputs(output, chunks, kept if keep else None, id_type)
     what = "probabilities" if [each.name for each in chosen.outputs] == ["probability"] else "rows"
     lines = [f"Wrote {num_rows:,} {what} to {output}; {version.cache.stats}", *unseen.describe()]
     return "\n".join(lines)

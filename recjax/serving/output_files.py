@@ -32,6 +32,7 @@ def write_outputs(
     path: str | os.PathLike[str],
     chunks: Iterable[Mapping[str, np.ndarray]],
     kept: Iterator[pl.DataFrame] | None = None,
+    id_type: pa.DataType | None = None,
 ) -> int:
     """Writes a model's outputs, and returns the number of rows.
 
@@ -40,6 +41,7 @@ def write_outputs(
 
     Args:
         kept: Columns of texts to write before them, for the same rows in parts of any size.
+        id_type: That of the outputs that hold objects, which are items' ids.
     """
     output = Path(path)
     if os.path.exists(output) and not os.path.isfile(output):
@@ -47,7 +49,7 @@ def write_outputs(
     if output.suffix.lower() in (".gz", ".xlsx", ".json", ".jsonl", ".npy"):
         raise InputError(f"The scores are written as plain CSV or Parquet; end {path} in .csv.")
     is_parquet, num_rows = output.suffix.lower() == ".parquet", 0
-    frames = (pl.DataFrame(dict(_columns(chunk, as_lists=is_parquet))) for chunk in chunks)
+    frames = (pl.DataFrame(dict(_columns(chunk, is_parquet, id_type))) for chunk in chunks)
     with commit_file(output) as file, contextlib.ExitStack() as stack:
         for frame in frames if kept is None else _beside(kept, frames):
             if is_parquet:
@@ -83,14 +85,17 @@ def _inert(texts: pl.Series) -> pl.Series:
     return ("'" + texts).zip_with(is_formula.fill_null(False), texts).rename(texts.name)
 
 
-def _columns(outputs: Mapping[str, np.ndarray], as_lists: bool) -> Iterator[tuple[str, Any]]:
+def _columns(
+    outputs: Mapping[str, np.ndarray], as_lists: bool, id_type: pa.DataType | None
+) -> Iterator[tuple[str, Any]]:
     for name, values in outputs.items():
-        matrix = values.reshape(len(values), -1)
+        matrix, kind = values.reshape(len(values), -1), id_type if values.dtype == object else None
         if values.ndim == 1 or as_lists:
-            flat = pa.array(matrix.ravel())
+            flat = pa.array(matrix.ravel(), kind)
             lists = pa.LargeListArray.from_arrays(
                 np.arange(len(values) + 1) * matrix.shape[1], flat
             )
             yield name, pl.Series(flat if values.ndim == 1 else lists)
         else:
-            yield from ((f"{name}_{i}", pl.Series(pa.array(x))) for i, x in enumerate(matrix.T))
+            for i, column in enumerate(matrix.T):
+                yield f"{name}_{i}", pl.Series(pa.array(column, kind))

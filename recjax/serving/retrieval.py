@@ -50,7 +50,10 @@ class ItemIndex:
 
     def with_items(self, ids: Sequence[Any], vectors: np.ndarray) -> Self:
         """Returns an index that also has these items. They replace those of the same ids."""
-        keys, first = np.unique(np.concatenate([self.keys_of(ids)[::-1], self.keys]), True)
+        new, is_id = self._keys_of(ids)
+        if not is_id.all():
+            raise InputError(f"Row {is_id.argmin() + 1} has no {self.schema.catalogue[0]}.")
+        keys, first = np.unique(np.concatenate([new[::-1], self.keys]), True)
         return dataclasses.replace(
             self,
             ids=np.concatenate([np.array(ids, object)[::-1], self.ids])[first],
@@ -58,10 +61,12 @@ class ItemIndex:
             vectors=np.concatenate([vectors[::-1], self.vectors])[first],
         )
 
-    def keys_of(self, ids: Sequence[Any]) -> np.ndarray:
+    def _keys_of(self, ids: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
+        """Returns their keys, and which of them are neither missing nor of a wrong form."""
         texts = pa.array([None if each is None else str(each) for each in ids], values.TEXT)
         kind, schema = self.schema.key_type(self.schema.catalogue[0]), self.schema
-        return values.keys(texts, kind, schema.missing, rules=schema.key_rules).values
+        keys = values.keys(texts, kind, schema.missing, rules=schema.key_rules)
+        return keys.values, ~(keys.missing | keys.bad)
 
     def top_k(
         self,
@@ -98,13 +103,13 @@ class ItemIndex:
         if len(lists) != num_rows or any(np.ndim(each) != 1 for each in lists):
             raise InputError(f"exclude needs a list of items for each of the {num_rows} row(s).")
         lengths = np.array([len(each) for each in lists], int)
-        keys = self.keys_of([item for each in lists for item in each])
+        keys, is_id = self._keys_of([item for each in lists for item in each])
         places = self.keys.searchsorted(keys).clip(max=len(self.keys) - 1)
         numbers = np.full(
             (num_rows, padded_size(int(lengths.max(initial=1)), 2**31)), NO_ITEM, "i4"
         )
         is_given = np.arange(numbers.shape[1]) < lengths[:, None]
-        numbers[is_given] = np.where(self.keys[places] == keys, places, NO_ITEM)
+        numbers[is_given] = np.where(is_id & (self.keys[places] == keys), places, NO_ITEM)
         return numbers
 
     def _exact(self, queries: np.ndarray, k: int, exclude: np.ndarray) -> list[np.ndarray]:

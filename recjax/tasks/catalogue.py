@@ -14,6 +14,7 @@ from recjax.data.schema import Schema
 from recjax.embeddings import search
 from recjax.embeddings.bags import Array, Bags, as_bags
 from recjax.embeddings.search import NO_ITEM
+from recjax.errors import InputError
 
 _IMAGINED_ITEMS = 2**16
 
@@ -40,6 +41,11 @@ class Catalogue:
         schema, (features, dense) = transform.schema, events.of_items(transform.schema)
         encoded = transform.only(features, dense=dense).encode(transform.catalogue.rows)
         has_id = transform.has_id(encoded)
+        if not has_id.any():
+            raise InputError(
+                f"No value of {schema.catalogue[0]!r} has an id, so the catalogue is empty. Lower "
+                "its frequency_threshold, or raise its max_vocabulary_size."
+            )
         items = Batch(encoded.dense, encoded.ids, encoded.labels, encoded.mask)
         items = jax.tree.map(lambda array: array[has_id], items)
         return cls(schema.catalogue[0], items, transform.catalogue.counts[has_id])

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+from unittest import mock
 
 import numpy as np
 import polars as pl
@@ -11,6 +12,8 @@ import recjax
 from recjax.config.loading import config_from_dict
 from recjax.data import encode_dataset, prepare
 from recjax.data.preprocessing import histories
+from recjax.tasks.catalogue import Catalogue
+from recjax.training.evaluation import saved_run
 
 LENGTH = 4
 
@@ -144,12 +147,49 @@ def test_the_catalogue_has_the_training_items_own_ids_counts_and_last_columns(tm
     assert sorted(rows) == [("007", "2", 0), ("Zürich", "3", 2)]
 
 
+def test_the_catalogue_takes_nothing_from_a_skipped_row_and_is_never_empty(tmp_path):
+    def catalogue(rows, **data):
+        (tmp_path / "log.csv").write_text("label,item,price\n" + rows)
+        data |= {"categorical": [{"columns": ["item"]}], "dense": [{"columns": ["price"]}]}
+        data |= {"catalogue": ["item", "price"], "eval_fraction": 0.0}
+        settings = config_from_dict({"data": data}).data
+        return Catalogue.of(
+            prepare(settings, tmp_path / "log.csv", tmp_path / "c", seed=0).transform
+        )
+
+    assert catalogue("1,a,1\n1,a,2\n1,a,dear\n", skip_bad_rows=True).items.dense.tolist() == [[2]]
+    with pytest.raises(recjax.InputError, match="No training row has a value of 'item'"):
+        catalogue("1,,1\n")
+    with pytest.raises(recjax.InputError, match="Lower its frequency_threshold"):
+        catalogue("1,a,1\n", frequency_threshold=2)
+
+
+def test_a_log_without_a_second_event_of_any_user_is_refused(log, tmp_path):
+    settings, lone = config({"packed": True}, split="last", label=""), log.unique("user")
+    with pytest.raises(recjax.InputError, match="no user has enough events"):
+        prepare(settings, lone, tmp_path, seed=0)
+    transform = prepare(settings, log, tmp_path, seed=0).transform
+    run = mock.Mock(transform=transform, **{"blueprint.config.data": settings})
+    with (
+        mock.patch.object(saved_run, "load_run", return_value=run),
+        pytest.raises(recjax.InputError, match="No row has the earlier events"),
+    ):
+        recjax.evaluate(tmp_path, lone)
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
         ({"group": None}, "needs data.group"),
         ({"history": {"features": ["itme"]}}, "Did you mean 'item'"),
         ({"split": "last", "eval_fraction": 0.1}, "replaces the fractions"),
+        (
+            {
+                "categorical": [{"columns": ["item", "shelf"]}],
+                "history": {"features": ["item", "shelf"], "negative": "other"},
+            },
+            "replaces only 'item'",
+        ),
         ({"eval_data": "x.csv"}, "all events in one log"),
         ({"catalogue": ["item", "price"]}, "no column of the log"),
     ],

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import pytest
 from flax import nnx
 from scipy.special import logsumexp
@@ -13,6 +14,8 @@ import recjax
 from recjax.cli.main import run
 from recjax.config.loading import config_from_dict
 from recjax.embeddings import search
+from recjax.serving.output_files import write_outputs
+from recjax.serving.retrieval import ItemIndex
 from recjax.tasks.catalogue import Catalogue
 from recjax.tasks.objective import inputs_of
 from recjax.training.resume.trained_run import load_run
@@ -32,6 +35,32 @@ def test_top_k_orders_by_score_and_then_number_and_leaves_items_out():
             best = [i for i in np.argsort(-all_scores, kind="stable") if i not in exclude[row]][:k]
             assert found[row].tolist() == best + [-1] * (k - len(best))
             assert scores[row][: len(best)].tolist() == all_scores[best].tolist()
+
+
+def test_what_is_no_id_does_not_stand_for_item_0():
+    data = {"categorical": [{"columns": ["item"], "type": "integer"}], "catalogue": ["item"]}
+    schema, keys = config_from_dict({"data": data}).data.schema(), np.arange(2)
+    index = ItemIndex(schema, jax.devices()[0], keys.astype(object), keys, np.eye(2, dtype="f4"))
+    found = index.top_k(np.array([[2, 1]], "f4"), 2, [[None, "", "tea"]], None)
+    assert found.items.tolist() == [[0, 1]]
+    with pytest.raises(recjax.InputError, match="Row 1 has no item"):
+        index.with_items([None], np.ones((1, 2), "f4"))
+
+
+def test_a_row_with_the_label_0_brings_no_candidates():
+    data = {"categorical": [{"columns": ["user", "item"]}], "catalogue": ["item"]}
+    task = config_from_dict({"data": data, "task": {"kind": "two_tower"}}).create_task()
+    ids, labels = {"item": np.arange(3, dtype="i4")}, np.array([1, 0, 1], "f4")
+    batch = recjax.Batch(np.zeros((3, 0), "f4"), ids, labels, np.ones(3, bool))
+    draw = recjax.Draw(0, 0, range(3), {}, Catalogue("item", batch, labels))
+    assert task.sample(batch, draw).targets["candidates"].tolist() == [[0], [-1], [2]]
+
+
+def test_items_beyond_int64_are_written(tmp_path):
+    items = np.array([[None, None], [2**63 + 1, 1]], object)
+    chunks = {"item": items[:1]}, {"item": items[1:]}
+    write_outputs(tmp_path / "found.parquet", chunks, id_type=pa.uint64())
+    assert pl.read_parquet(tmp_path / "found.parquet")["item"].to_list() == items.tolist()
 
 
 class Keep(recjax.Observer):
@@ -165,6 +194,7 @@ def test_the_command_writes_items_as_text_and_vectors_as_lists(shop, tmp_path):
     [
         ("movielens_two_tower data.catalogue=none", "needs data.catalogue"),
         ("movielens_two_tower task.settings.exclude_seen=true", "see data.history"),
+        ("amazon_sasrec task={kind='two_tower'} model={}", "A packed row holds several users"),
         ("amazon_sasrec model={}", "needs a sequence encoder"),
         ("amazon_sasrec data.history.packed=false", "packed = true"),
         ("amazon_sasrec task.settings.times=true", "makes no use of"),

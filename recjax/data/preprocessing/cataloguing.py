@@ -8,13 +8,17 @@ import pyarrow as pa
 
 from recjax.data import values
 from recjax.data.catalogue import Catalogue
+from recjax.data.parser import Parser
 from recjax.data.parser.cells import Cells
 from recjax.data.parser.layout import ParsedLayout
 from recjax.data.preprocessing.spill import runs
 from recjax.data.preprocessing.split import TRAIN, Placed
 from recjax.data.preprocessing.workers import Workers
 from recjax.data.schema import HISTORY, Schema
-from recjax.data.sources.chunk import Piece, Request
+from recjax.data.sources.chunk import Chunk, Piece, Request
+from recjax.errors import InputError
+
+_ROW = "#row"
 
 
 def collect(
@@ -30,10 +34,12 @@ def collect(
     keys, counts = _totals(*map(np.concatenate, zip(*counted, strict=True)))
     request = dataclasses.replace(request, keep=schema.catalogue)
     found = workers.map("Listing items", _read, [(piece, request) for piece in pieces])
-    seen, table = _last_of_each([each for each in found if len(each[0])])
-    places = seen.searchsorted(keys).clip(max=len(seen) - 1)
-    is_listed = seen[places] == keys  # A missing id is no item, and nor is a mere negative.
-    return Catalogue(table.take(places[is_listed]), keys[is_listed], counts[is_listed])
+    seen, table = _last_of_each([each for each in found if len(each[0])] or found[:1])
+    is_listed = np.isin(keys, seen)  # A missing id is no item, and nor is a mere negative.
+    if not is_listed.any():
+        raise InputError(f"No training row has a value of {schema.catalogue[0]!r}, the item.")
+    keys = keys[is_listed]
+    return Catalogue(table.take(seen.searchsorted(keys)), keys, counts[is_listed])
 
 
 def union(old: Catalogue, new: Catalogue) -> Catalogue:
@@ -73,9 +79,27 @@ def _read(piece: Piece, request: Request) -> tuple[np.ndarray, pa.Table]:
                 names[0]: cells.single(names[0])
             }
             is_item = ~(keys.missing | keys.bad)
+            if request.skip_bad_rows:
+                is_item &= _are_sound(chunk, request)
             parts.append((keys.values[is_item], pa.table(columns).filter(is_item)))
             parts = [_last_of_each(parts)]
     return parts[0] if parts else (np.zeros(0, np.int64), pa.table({}))
+
+
+def _are_sound(chunk: Chunk, request: Request) -> np.ndarray:
+    """Returns which rows the parser keeps, as far as the catalogue's columns decide."""
+    schema = request.schema
+    own = dataclasses.replace(
+        schema,
+        dense=tuple(c for c in schema.dense if c.column in schema.catalogue),
+        sparse=tuple(c for c in schema.sparse if c.column in schema.catalogue),
+        side_tables=(),
+        group=_ROW,
+    )
+    numbers = 2**40 + np.arange(chunk.num_rows)  # A small one might be in `data.missing`.
+    chunk = dataclasses.replace(chunk, columns=chunk.columns | {_ROW: pa.array(numbers)})
+    parser = Parser(own)
+    return np.isin(numbers, parser.parse(chunk, request).keys[parser.layout.group])
 
 
 def _last_of_each(parts: Sequence[tuple[np.ndarray, pa.Table]]) -> tuple[np.ndarray, pa.Table]:

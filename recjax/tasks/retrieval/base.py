@@ -126,4 +126,5 @@ def _mean(prefix: str, gain: Callable, k: int, rows: Rows) -> float | None:
 
 def _coverage(rows: Rows) -> float:
     """Returns the share of the catalogue that is in some row's list."""
-    return np.count_nonzero(np.unique(rows["found"]) != NO_ITEM) / rows["num_items"][0]
+    found = np.unique(rows["found"][rows["weights"] > 0])
+    return np.count_nonzero(found != NO_ITEM) / rows["num_items"][0]

@@ -40,6 +40,11 @@ class TwoTower(Retrieval):
 
     couples_rows: ClassVar[bool] = True
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.schema.history and self.schema.history.packed:
+            raise InputError("A packed row holds several users. Unset data.history.packed.")
+
     @functools.cached_property
     def _sides(self) -> dict[str, tuple[tuple[str, ...], tuple[str, ...]]]:
         """The features and the dense columns of each tower."""
@@ -85,7 +90,9 @@ class TwoTower(Retrieval):
         numbers = np.concatenate([targets["item"][:, None], drawn], axis=1)
         counts = np.where(numbers == NO_ITEM, 1, catalogue.counts[numbers].clip(1))
         chances = counts / catalogue.num_positives + self.negatives / len(catalogue)
-        targets["candidates"] = np.where(batch.mask[:, None], numbers, np.int32(NO_ITEM))
+        # The chances are those of positives, so no other row brings candidates.
+        is_positive = np.asarray(batch.mask & (self.row_weights(batch) > 0))
+        targets["candidates"] = np.where(is_positive[:, None], numbers, np.int32(NO_ITEM))
         targets["log_q"] = (np.log(chances) * self.log_q).astype(np.float32)
         return dataclasses.replace(batch, ids=ids, targets=targets)
 

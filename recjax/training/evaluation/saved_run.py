@@ -113,6 +113,11 @@ def open_scorer(workdir: str | os.PathLike[str], data: Any, **checkpoint: Any) -
             dataset = encode_dataset(
                 run.transform, data, cache_dir, skip_bad_rows=config.data.skip_bad_rows
             )
+            if not dataset.num_rows:
+                raise InputError(
+                    "No row has the earlier events that data.history asks for. Give a log that "
+                    "has each user's earlier events too."
+                )
             if dataset.num_skipped:
                 _LOG.warning("Skipped %d bad row(s).", dataset.num_skipped)
             prepared = load_preprocessed(data) if discovery.is_preprocessed(data) else None
