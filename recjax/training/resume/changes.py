@@ -74,6 +74,8 @@ def check_config(checkpoint: Path, saved: Description, config: RunConfig) -> Non
     guarded: list[str] = list(_BEST) if saved.progress.best else []
     if saved.progress.best and config.eval.max_batches:
         guarded.append("eval.batch_size")
+    if earlier.schedule.cut_factor and config.schedule.cut_factor and not is_imported:
+        guarded += ["eval.every", "eval.every_epochs"]  # They decide when the rate is cut.
     if config.checkpoint.keep < earlier.checkpoint.keep and not is_imported:
         guarded.append("checkpoint.keep")
     differences = [*_differences(config_to_dict(earlier), config_to_dict(config))]

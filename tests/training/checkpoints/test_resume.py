@@ -145,6 +145,16 @@ def test_the_best_is_not_compared_with_other_rows(finished):
         changes.check_config(path, saved, tiny(*limited, "eval.batch_size=6"))
 
 
+@pytest.mark.parametrize("key", ["eval.every", "eval.every_epochs"])
+def test_evaluations_that_cut_the_rate_keep_their_times(finished, key):
+    path = Workdir(finished[0]).checkpoint()
+    cutting = "checkpoint.best_metric=auc", "schedule.cut_factor=0.5", f"{key}=2"
+    saved = dataclasses.replace(restoring.describe(path), config=config_to_dict(tiny(*cutting)))
+    changes.check_config(path, saved, tiny(*cutting))
+    with pytest.raises(InputError, match=f"{key} was 2 and is 3"):
+        changes.check_config(path, saved, tiny(*cutting, f"{key}=3"))
+
+
 def test_imported_weights_take_a_new_rate_but_no_new_accumulator(finished):
     path = Workdir(finished[0]).checkpoint()
     imported = dataclasses.replace(restoring.describe(path), progress=Progress())
