@@ -7,8 +7,15 @@ class StoreError(OSError):
     """A store cannot give a model's rows. The message never holds a password."""
 
 
-class StoreUnavailableError(StoreError, TransientError):
+class StoreUnavailableError(StoreError):
     """The store cannot be reached, opened or read, or does not answer in time."""
+
+
+class StoreOutageError(StoreUnavailableError, TransientError):
+    """The store is down or slow, which may pass. A wrong password or a damaged file will not."""
+
+
+StoreOutageError.__name__ = "StoreUnavailableError"  # The public name, which a 503 shows.
 
 
 class LostRowsError(StoreError):

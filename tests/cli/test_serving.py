@@ -84,6 +84,11 @@ def test_export_fills_a_store_and_prints_no_password(expected, tmp_path, capsys)
         assert run(["export", *flags, store]) == 75
         server.start()
         assert run(["predict", model, "--input=rows.csv", "--output=out.csv", store]) == 2
+        assert run(["export", model, store.replace(PASSWORD, "wrong")]) == 2
+        assert run(["export", model, store.removesuffix("/0") + "/99"]) == 2
+        assert (
+            run(["predict", model, "--input=rows.csv", "--output=o.csv", "--store=rocksdb:no"]) == 2
+        )
         assert run(["export", model, store]) == 0
         scores = predict(tmp_path / "out.csv", model, "--input=rows.csv", store)
     assert 0 < abs(scores - expected).max() < 1e-3

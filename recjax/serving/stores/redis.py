@@ -10,7 +10,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from recjax.errors import InputError
-from recjax.serving.errors import LostRowsError, StoreUnavailableError
+from recjax.serving.errors import LostRowsError, StoreOutageError, StoreUnavailableError
 from recjax.serving.folder import Export
 from recjax.serving.stores.interface import joined, model_name, row_keys, wrong_model
 
@@ -80,7 +80,10 @@ class RedisStore:
         try:
             yield self._client
         except redis.RedisError as error:
-            raise StoreUnavailableError(f"{self.name} cannot be used: {error}") from None
+            is_down = isinstance(error, redis.ConnectionError | redis.TimeoutError)
+            is_refused = isinstance(error, redis.AuthenticationError)  # A `ConnectionError` too.
+            kind = StoreOutageError if is_down and not is_refused else StoreUnavailableError
+            raise kind(f"{self.name} cannot be used: {error}") from None
 
     def _check_count(self, export: Export, count: int) -> None:
         if count != (expected := export.first_rows[-1]):
