@@ -124,6 +124,7 @@ def write(
     ]
     if parent:
         _check_same_tables(parent, tables)
+        _check_same_key_rules(parent, transform)
     lookups = tuple(Lookup(f.name, f.ids_key, f.table.name, f.combiner) for f in features)
     shapes = folder.activation_shapes(lookups, inputs, tables)
     traced = programs.trace(model, signatures, dense_columns, shapes)
@@ -212,6 +213,16 @@ def _check_same_tables(parent: Export, tables: Sequence[Table]) -> None:
                 f"{parent.path} has {show(then)} where this model has {show(now)}, so there is no "
                 "delta between them. Export the model in full."
             )
+
+
+def _check_same_key_rules(parent: Export, transform: Transform | None) -> None:
+    """A chain shares transforms by their fingerprint, which leaves the rules for keys out."""
+    then = transform and parent.load_transform()
+    if transform and then and then.schema.key_rules != transform.schema.key_rules:
+        raise InputError(
+            f"{parent.path} turns values into keys by the rules of another release than this "
+            "model does, so there is no delta between them. Export the model in full."
+        )
 
 
 def _read_by(

@@ -129,8 +129,8 @@ class Addresser:
                 name, offset = lookup.table, firsts[lookup.table] - first_row
                 of_table = name, limits[name], offset, hashed.get(name), changes.get(name)
                 self.lines += [Line(lookup.input, place, *of_table) for place in range(size)]
-            num_rows, lines = sum(tables[n].num_rows for n in names), slice(start, len(self.lines))
-            self.groups.append(Group(dim, num_rows, lines, tuple(lookups)))
+            num_rows = sum(table.size for table in export.contents.tables if table.dim == dim)
+            self.groups.append(Group(dim, num_rows, slice(start, len(self.lines)), tuple(lookups)))
 
         self._sources = np.array([starts[line.input] + line.place for line in self.lines])
         self._keyed = {line.input for line in self.lines if line.table in hashed}

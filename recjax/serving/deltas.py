@@ -20,15 +20,17 @@ from recjax.serving.stores.selection import open_reader
 
 
 class Changes(NamedTuple):
-    """A table's ascending keys that differ from the full export's, and their rows or `UNKNOWN`."""
+    """A table's ascending keys that deltas have changed, and their rows or `UNKNOWN`."""
 
     keys: np.ndarray
     rows: np.ndarray
 
-    def then(self, keys: np.ndarray, rows: np.ndarray) -> Self:
-        """Returns these changes followed by later ones, whose keys are distinct."""
-        distinct, first = np.unique(np.concatenate([keys, self.keys]), return_index=True)
-        return type(self)(distinct, np.concatenate([rows, self.rows])[first])
+    @classmethod
+    def of(cls, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> Self:
+        """Joins keys and their rows. Of a key that comes again, the later row counts."""
+        keys, rows = map(np.concatenate, zip(*reversed(parts), strict=True))
+        distinct, first = np.unique(keys, return_index=True)
+        return cls(distinct, rows[first])
 
     def apply(self, keys: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Returns `rows`, with those of the keys that have changed replaced."""
@@ -44,7 +46,7 @@ class Layer:
     Attributes:
         spans: For each width, the numbers of its rows in the cache.
         offsets: For each width, what to add to those for the store's numbers.
-        changes: By table, what this export and those before it have changed.
+        changes: By table, what this export has changed.
     """
 
     reader: Reader
@@ -62,12 +64,21 @@ class Layers:
         self.num_rows: dict[int, int] = {}
 
     def load(self, export: Export) -> list[Layer]:
-        """Returns the layers of an export's chain, which stay readable while the list is held."""
+        """Returns the layers of an export's chain, which stay readable while the list is held.
+
+        The last is there twice, the second time with the changes of the whole chain. Keeping those
+        for every layer would take memory in the square of the chain's length.
+        """
         layers: list[Layer] = []
         for each in export.chain:
             known = self._by_fingerprint.get(each.fingerprint)
-            layers.append((known and known()) or self._add(each, layers[-1] if layers else None))
-        return layers
+            layers.append((known and known()) or self._add(each))
+        changes = {
+            table.name: Changes.of(parts)
+            for table in export.contents.tables
+            if (parts := [x.changes[table.name] for x in layers if table.name in x.changes])
+        }
+        return [*layers, dataclasses.replace(layers[-1], changes=changes)]
 
     def read(self, wanted: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
         """Returns the records of each width's ascending rows, with one read of each layer."""
@@ -98,21 +109,20 @@ class Layers:
             offset += found[dim].nbytes
         return found
 
-    def _add(self, export: Export, before: Layer | None) -> Layer:
+    def _add(self, export: Export) -> Layer:
         reader = open_reader(export, self._store, self._timeout_s)
         spans: dict[int, range] = {}
         offsets: dict[int, int] = {}
-        changes = dict(before.changes if before else {})
+        changes: dict[str, Changes] = {}
         for table, first in zip(export.contents.tables, export.first_rows.tolist(), strict=False):
             start = self.num_rows.get(table.dim, 0)
             self.num_rows[table.dim] = stop = start + table.num_rows
             spans[table.dim] = range(spans.get(table.dim, range(start, stop)).start, stop)
             offsets.setdefault(table.dim, first - start)
-            if before and (table.num_rows or table.num_removed):
+            if export.parent and (table.num_rows or table.num_removed):
                 keys = [export.array(f"{table.folder}/{name}.npy") for name in ("keys", "removed")]
                 rows = np.concatenate([np.arange(start, stop), np.full(table.num_removed, UNKNOWN)])
-                earlier = changes.get(table.name, Changes(rows[:0], rows[:0]))
-                changes[table.name] = earlier.then(np.concatenate(keys), rows)
+                changes[table.name] = Changes.of([(np.concatenate(keys), rows)])
         layer = Layer(reader, spans, offsets, changes)
         weakref.finalize(layer, reader.close).atexit = False
         # Replaced and not changed, since other threads are reading. The order is that of the rows.

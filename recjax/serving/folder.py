@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any, Self
 
 import numpy as np
+import pyarrow as pa
 import pydantic
 
 from recjax.data import Transform
@@ -315,7 +316,11 @@ def load_array(path: Path) -> np.ndarray:
     try:
         if is_bucket(path):
             return np.load(io.BytesIO(path.read_bytes()), allow_pickle=False)
-        return np.asarray(np.load(str(path), mmap_mode="r", allow_pickle=False))
+        like = np.load(str(path), mmap_mode="r", allow_pickle=False)
+        # NumPy's map holds its file open, and a chain of deltas has more than a process may open.
+        # Arrow's does not, but takes no name that is not UTF-8.
+        with open(str(path), "rb") as raw, pa.memory_map(f"/dev/fd/{raw.fileno()}") as file:
+            return np.ndarray(like.shape, like.dtype, file.read_buffer(), like.offset, like.strides)
     except (ValueError, EOFError) as error:
         raise InputError(f"{path} is damaged ({error}). Copy the export again.") from error
 

@@ -1,7 +1,9 @@
 """A chain of deltas serves, and folds into, what a full export of the same model is."""
 
 import concurrent.futures
+import dataclasses
 import json
+import os
 import shutil
 import threading
 
@@ -11,6 +13,9 @@ from flax import nnx
 
 import recjax
 from recjax import FeatureSpec, InputError, Predictor, TableSpec
+from recjax.config.loading import config_from_dict
+from recjax.data import Transform
+from recjax.serving.deltas import Layers
 from recjax.serving.folder import Export
 from tests.serving.samples import KEYS, make_request, make_trained
 
@@ -74,6 +79,37 @@ def test_publishing_forward_and_back_gives_the_full_exports_bits_from_a_warm_cac
     assert not np.allclose(scores[1], scores[2])
 
 
+@pytest.mark.parametrize("store", ["memory", "rocksdb:rows"])
+def test_a_delta_holds_no_more_files_open_and_only_its_own_keys(
+    chain, store, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    recjax.fill_store(chain / "delta2", store)
+    layers, held, counts = Layers(store, 1, "float32"), [], []
+    for name in "full0", "delta1", "delta2":
+        held = layers.load(Export.open(chain / name))
+        files = (os.path.realpath(f"/proc/self/fd/{each}") for each in os.listdir("/proc/self/fd"))
+        counts.append(sum(each.startswith((str(chain), str(tmp_path))) for each in files))
+    assert counts == counts[:1] * 3
+    assert [len(each.changes["item"].keys) for each in held[1:]] == [100, 50, 150]
+
+
+def test_a_delta_does_not_take_its_bases_rules_for_keys(tmp_path):
+    config = config_from_dict(
+        {"data": {"categorical": [{"columns": ["key"], "encoding": "raw"}]}}, source="the test"
+    ).data
+    table = TableSpec("key", 8, 1, optimizer=recjax.SGD(0), kind="hash")
+    embed = recjax.EmbeddingCollection([FeatureSpec("key", table)], kernel="xla")
+    old, new = (
+        Transform.of_schema(dataclasses.replace(config.schema(), key_rules=rules))
+        for rules in (1, 2)
+    )
+    assert old.fingerprint == new.fingerprint
+    recjax.export_model(tmp_path / "old", embed, Sum(), transform=old)
+    with pytest.raises(InputError, match="rules of another release"):
+        recjax.export_model(tmp_path / "new", embed, Sum(), transform=new, since=tmp_path / "old")
+
+
 def test_each_request_sees_one_version(chain, scores):
     predictor, done = Predictor(chain / "full0", cache_fraction=0.05), threading.Event()
 
@@ -94,7 +130,7 @@ def test_each_request_sees_one_version(chain, scores):
 
 class Sum(nnx.Module):
     def __call__(self, dense, activations):
-        return activations["id"][:, 0] + activations["key"][:, 0]
+        return sum(each[:, 0] for each in activations.values())
 
 
 def export_small(path, num_ids, rows, **options):
@@ -123,6 +159,9 @@ def test_keys_go_and_come_back_and_a_static_table_grows(tmp_path):
         np.testing.assert_allclose(served, 1 / (1 + np.exp(-logits)), 0, 1e-6)
         with pytest.raises(InputError, match=f"takes ids from 0 to {num_ids - 1}"):
             predictor.predict_arrays(np.zeros((5, 0)), {"id": ids * 0 + num_ids, "key": keys})
+    # More rows miss at once than the full export had, twice over.
+    served = predictor.predict_arrays(np.zeros((40, 0)), {"id": range(40), "key": [0] * 40})
+    np.testing.assert_allclose(served, 1 / (1 + np.exp(-np.arange(40) / 64)), 0, 1e-6)
     export_small(tmp_path / "full", *days[-1], dtype="int8")
     recjax.fold_export(tmp_path / "2", tmp_path / "folded")
     assert files(tmp_path / "folded") == files(tmp_path / "full")

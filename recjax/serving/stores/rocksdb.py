@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import cast
 
@@ -14,6 +16,8 @@ from recjax.serving.folder import Export
 from recjax.serving.stores.interface import joined, model_name, row_keys, wrong_model
 
 _MARK = b"complete:"
+_READERS: "weakref.WeakSet[RocksDBReader]" = weakref.WeakSet()
+_OPENING = threading.Lock()
 
 
 def _prefix(export: Export) -> bytes:
@@ -50,14 +54,18 @@ class RocksDBStore:
 
     def open(self, export: Export) -> "RocksDBReader":
         self._require()
-        with _typed_errors(self._name):
+        with _OPENING, _typed_errors(self._name):
             database = self._connect(rocksdict.AccessType.read_only())
             if database.get(_mark(export)) is None:
                 keys, count = database.keys(from_key=_MARK), 0
                 while cast(bytes, next(keys, b"")).startswith(_MARK):
                     count += 1
                 raise wrong_model(export, self._name, count)
-        return RocksDBReader(database, _prefix(export), self._name)
+            # Each connection holds every file open, so a chain of deltas shares the latest.
+            for each in _READERS:
+                each.move_to(database, self._name)
+            _READERS.add(reader := RocksDBReader(database, export, self._name))
+        return reader
 
     def fill(self, export: Export, chunks: Iterable[tuple[list[bytes], list[bytes]]]) -> None:
         prefix = _prefix(export)
@@ -107,15 +115,22 @@ class RocksDBStore:
 
 
 class RocksDBReader:
-    """See `interface.Reader`. It sees the database as it was when it was opened."""
+    """See `interface.Reader`. It sees the database as it was when this process last opened it."""
 
-    def __init__(self, database: rocksdict.Rdict, prefix: bytes, name: str) -> None:
-        self._database, self._prefix, self._name = database, prefix, name
+    def __init__(self, database: rocksdict.Rdict, export: Export, name: str) -> None:
+        self._database, self._name = database, name
+        self._prefix, self._mark = _prefix(export), _mark(export)
 
     def read(self, rows: np.ndarray) -> bytes:
         with _typed_errors(self._name):
             found = self._database.get([self._prefix + key for key in row_keys(rows)])
         return joined(cast(list, found), self._name)
 
+    def move_to(self, database: rocksdict.Rdict, name: str) -> None:
+        """Takes a later connection to its own store, unless its model has been removed there."""
+        if name == self._name and database.get(self._mark) is not None:
+            self._database = database
+
     def close(self) -> None:
-        self._database.close()
+        self._name = ""
+        vars(self).pop("_database", None)  # The connection closes with its last reader.
