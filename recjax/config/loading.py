@@ -9,7 +9,7 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import pydantic
 
@@ -34,7 +34,7 @@ def load_config(name_or_file: str | os.PathLike[str], overrides: Sequence[str] =
 
     Args:
         overrides: Such as `train.steps=100`. A value is TOML or a bare word; `none` brings back
-            the key's default, except as the combiner of one feature.
+            the key's default, unless it is one of the key's choices.
 
     Raises:
         InputError: For an unknown key, with the nearest known one, or a value that is not allowed.
@@ -87,8 +87,7 @@ def _apply_override(settings: dict[str, Any], override: str) -> None:
         raise InputError(f"--set takes KEY=VALUE, such as train.steps=100; got {override!r}.")
     *parents, last = (name.strip("\"'") for name in _NAME.findall(key) or [key])
     table, kind = settings, keys_at(parents).get(last)
-    is_a_choice = parents[:2] == ["embeddings", "features"] and last == "combiner"
-    resets = text == "none" and not is_a_choice
+    resets = text == "none" and not _has_choice(kind, "none")
     for parent in parents:
         if table.get(parent) is None:
             if resets and (kind or parents[1:2] == ["settings"]):
@@ -101,6 +100,10 @@ def _apply_override(settings: dict[str, Any], override: str) -> None:
         table.pop(last, None)
     else:
         table[last] = _parse_value(text, is_text=kind in (str, str | None))
+
+
+def _has_choice(annotation: Any, choice: str) -> bool:
+    return annotation == choice or any(_has_choice(each, choice) for each in get_args(annotation))
 
 
 def _parse_value(text: str, *, is_text: bool) -> Any:

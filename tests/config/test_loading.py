@@ -67,8 +67,6 @@ def test_a_tables_name_may_be_quoted():
     "overrides",
     [
         ["embeddings.optimizer.learning_rate=none"],
-        ["embeddings.combiner=mean", "embeddings.combiner=none"],
-        ["embeddings.tables.C1.combiner=none"],
         ["embeddings.tables.C1.dim=2", "embeddings.tables.C1=none"],
         ["sharding.placements.C1=replicated", "sharding.placements.C1=none"],
     ],

@@ -118,7 +118,7 @@ def test_a_mistake_is_named_before_the_data_is_opened(tmp_path, settings, messag
 
 
 def test_none_is_a_combiner_and_otherwise_brings_back_the_default():
-    assert config("embeddings.combiner='none'").embeddings.combiner == "none"
+    assert config("embeddings.combiner=none").embeddings.combiner == "none"
     assert config("train.steps=3", "train.steps=none").train.steps is None
     assert not config(
         "model.kind=a:B", "model.settings.x=1", "model.settings.x=none"
