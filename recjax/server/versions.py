@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import math
 import re
 import time
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from recjax.errors import InputError, TransientError
 from recjax.serving.folder import MANIFEST
 from recjax.serving.predictor import Predictor
-from recjax.serving.version import Version
+from recjax.serving.version import OtherInputsError, Version
 from recjax.storage import Path
 from recjax.storage.folders import UNFINISHED
 
@@ -106,7 +107,7 @@ class Versions:
         return found
 
     def _take_newest(self, found: list[_Found]) -> list[Exception]:
-        """Returns the errors of the newer versions that were tried."""
+        """Returns, at the start, the errors of the newer versions that were tried."""
         self._failures = {each: self._failures[each] for each in found if each in self._failures}
         errors: list[Exception] = []
         for each in found:
@@ -118,7 +119,8 @@ class Versions:
                 self._publish(each)
                 break
             except Exception as error:  # No export, however it is damaged, may end the server.
-                errors.append(error)
+                if self._predictor is None:  # A kept error keeps all that was loaded for it.
+                    errors.append(error)
                 self._note(each, error, is_logged=bool(self._predictor) or len(found) > 1)
         return errors
 
@@ -138,7 +140,8 @@ class Versions:
             is_expected = isinstance(error, InputError | OSError | TransientError)
             _LOG.error("Not serving %s: %s", found.path, error, exc_info=not is_expected)
         wait_s = min(2 * last.wait_s, _LONGEST_WAIT_S) if last else self.poll_s
-        self._failures[found] = _Failure(str(error), wait_s, time.monotonic() + wait_s)
+        next_try = math.inf if isinstance(error, OtherInputsError) else time.monotonic() + wait_s
+        self._failures[found] = _Failure(str(error), wait_s, next_try)
         self.num_refused += 1
 
 

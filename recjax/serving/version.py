@@ -25,6 +25,10 @@ from recjax.serving.retrieval import ItemIndex, ids_in
 from recjax.serving.slots import ABSENT_SLOT
 
 
+class OtherInputsError(InputError):
+    """A version cannot stand in for the one that is served."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """The arguments of `Predictor` that hold for all its versions."""
@@ -192,7 +196,7 @@ class Version:
         return sorted({size for _, size, _ in list(self._programs)})
 
     def check_replaces(self, old: "Version") -> None:
-        """Raises `InputError` unless it takes and gives what `old` does."""
+        """Raises `OtherInputsError` unless it takes and gives what `old` does."""
         mine, theirs = self._interface(), old._interface()
         if mine == theirs:
             return
@@ -201,10 +205,10 @@ class Version:
             for verb, parts in (("adds", mine - theirs), ("lacks", theirs - mine))
             if parts
         ]
-        raise InputError(
+        raise OtherInputsError(
             f"{self.export.path} has other inputs or outputs than {old.export.path}, which is "
-            f"being served: it {' and '.join(changes)}. Serve it separately or, once the callers "
-            "are ready, publish it with allow_other_inputs=True."
+            f"being served: it {' and '.join(changes)}. Once the callers are ready for it, start "
+            "a new server, or call publish with allow_other_inputs=True."
         )
 
     def _interface(self) -> set[str]:

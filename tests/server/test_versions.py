@@ -1,5 +1,6 @@
 import dataclasses
 import shutil
+import weakref
 
 import pytest
 
@@ -30,7 +31,8 @@ def test_the_newest_finished_version_is_served_until_it_is_withdrawn(shop_export
     (tmp_path / "v14.txt").touch()
     assert served(versions := watch(tmp_path)) == "v10"
     (tmp_path / "v11" / UNFINISHED).unlink()
-    assert served(versions) == "v11"
+    old = weakref.ref(versions.current.cache)
+    assert served(versions) == "v11" and old() is None
     shutil.rmtree(tmp_path / "v11")
     assert served(versions) == "v10"
     (tmp_path / "v10").rename(tmp_path / "_v10")
