@@ -100,7 +100,7 @@ def trace(
         def of_one(values: list, dense: jax.Array, stacked: list, present: list) -> list:
             cast = [x.astype(leaf.dtype) for x, (_, leaf) in zip(values, leaves, strict=True)]
             merged = nnx.merge(graph, jax.tree.unflatten(structure, cast), others, copy=True)
-            vectors = {}
+            vectors: dict[str, jax.Array] = {}
             for (names, _), x in zip(stacks, stacked, strict=True):
                 parts = jax.lax.split(x, [math.prod(own[feature]) for feature in names], axis=1)
                 vectors.update(zip(names, parts, strict=True))

@@ -75,7 +75,7 @@ class PlainRows:
         self._bags = [(column, self._key(column, in_bag=True)) for column in bags]
         spans = (slots[column.name].values for column in singles + bags)
         self._key_lines = np.array([i for s in spans for i in range(s.start, s.stop)], np.intp)
-        self._length_lines = [slots[column.name].lengths for column in bags]
+        self._length_lines = np.array([slots[column.name].lengths for column in bags], np.intp)
         self._crosses = [
             (slots[c.name].values, [slots[name].values for name in c.crossed])
             for c in schema.sparse

@@ -298,7 +298,7 @@ class Version:
         if whole.weights is not None:
             weights[:, :count] = whole.weights[:, part]
         # The cache is asked once for a row that samples share, so it counts as one use.
-        shared = []
+        shared: list[tuple[np.ndarray, int, int]] = []
         for lines, first, last in whole.shared:
             first, last = max(first - part.start, 0), min(last - part.start, count)
             if first + 1 < last:

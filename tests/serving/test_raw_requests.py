@@ -6,6 +6,7 @@ import polars as pl
 import pytest
 
 from recjax import InputError, Predictor
+from recjax.data import SideTable, prepare
 from tests.serving import shop as shops
 from tests.serving.samples import assert_close
 from tests.serving.shop import make_rows, split
@@ -33,6 +34,28 @@ def test_a_context_scores_as_its_columns_do_in_every_row(predictor, shop, shared
     assert_close(predictor.predict(rows, context=context), expected)
     upper = {name.upper(): value for name, value in context.items()}
     assert_close(predictor.predict(pl.DataFrame(rows), context=upper | {"trace": 1}), expected)
+
+
+def test_a_context_may_hold_a_side_tables_key_or_a_bag_without_its_weights(tmp_path):
+    rows = [row | {"liking": [0.5, 2, 3][: len(row["seen"])]} for row in make_rows(60)]
+    log = pl.DataFrame(rows).with_columns(label=pl.int_range(60) % 2)
+    (data := tmp_path / "data").mkdir()
+    log.drop("age", "city").write_parquet(data / "log.parquet")
+    log.select("user", "age", "city").unique("user").write_parquet(data / "users.parquet")
+    *others, seen = shops.CONFIG.categorical
+    config = dataclasses.replace(
+        shops.CONFIG,
+        categorical=(*others, dataclasses.replace(seen, weights=("liking",))),
+        side_tables=(SideTable("users.parquet", "user", ("age", "city")),),
+    )
+    transform = prepare(config, data, tmp_path / "fit", seed=0).transform
+    rows = [row for row in log.drop("age", "city").to_dicts() if len(row["seen"]) == 2][:4]
+    with Predictor(shops.make_shop(transform).export(tmp_path / "model")) as predictor:
+        for shared in [("user",), ("seen",), ("user", "seen", "liking")]:
+            own, context = split(rows, shared)
+            whole = transform.encode([context | row for row in own])
+            expected = predictor.predict_arrays(whole.dense, whole.ids)
+            assert_close(predictor.predict(own, context=context), expected)
 
 
 def test_a_context_is_looked_up_once(predictor):
