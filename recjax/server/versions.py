@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import logging
 import math
 import re
@@ -122,6 +123,7 @@ class Versions:
                 if self._predictor is None:  # A kept error keeps all that was loaded for it.
                     errors.append(error)
                 self._note(each, error, is_logged=bool(self._predictor) or len(found) > 1)
+            gc.collect()  # Frees what was loaded in vain.
         return errors
 
     def _publish(self, found: _Found) -> None:

@@ -1,5 +1,6 @@
 """Scores rows with an exported model."""
 
+import gc
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -171,6 +172,8 @@ class Predictor:
                 version.check_replaces(before)
             version.compile(before.compiled_sizes)
             version.take_over_from(before)
+            if version.cache is not before.cache:
+                gc.collect()  # Tracing leaves cycles of frames, which would keep the old cache.
             self._version, self._store = version, store
 
     @property

@@ -29,7 +29,8 @@ def test_the_newest_finished_version_is_served_until_it_is_withdrawn(shop_export
     (tmp_path / "v11" / UNFINISHED).touch()
     (tmp_path / "v13").mkdir()
     (tmp_path / "v14.txt").touch()
-    assert served(versions := watch(tmp_path)) == "v10"
+    versions = watch(tmp_path)
+    assert served(versions) == "v10"
     (tmp_path / "v11" / UNFINISHED).unlink()
     old = weakref.ref(versions.current.cache)
     assert served(versions) == "v11" and old() is None
@@ -48,7 +49,8 @@ def test_a_damaged_version_or_one_with_other_inputs_is_logged(shop_export, tmp_p
     for name in ("1", "2"):
         shutil.copytree(shop_export, folder / name)
     (folder / "2/tables/0/vectors.npy").write_bytes(b"half a copy")
-    assert served(versions := watch(folder)) == "1"
+    versions = watch(folder)
+    assert served(versions) == "1"
     config = dataclasses.replace(shops.CONFIG, categorical=shops.CONFIG.categorical[:2])
     shops.make_shop(shops.fit(tmp_path / "fit", config)).export(folder / "3")
     assert served(versions) == served(versions) == "1"

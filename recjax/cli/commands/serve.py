@@ -6,6 +6,7 @@ If RECJAX_SERVE_TOKEN is set, requests need it as a bearer token. Vertex AI's AI
 AIP_HTTP_PORT, AIP_PREDICT_ROUTE and AIP_HEALTH_ROUTE are honoured.
 """
 
+import gc
 import os
 import re
 import signal
@@ -69,6 +70,8 @@ def main(argv: list[str]) -> None:
         if can_search(predictor.version):
             items = predictor.version.items  # Embeds the catalogue, as each `publish` then does.
             items.top_k(items.vectors[:1], 10, None, None)
+        gc.collect()
+        gc.freeze()  # Later collections skip all that is loaded, and so hold up no request.
         return predictor
 
     versions = Versions(Path(FLAGS.model), load, FLAGS.poll_s)
