@@ -4,6 +4,9 @@ Usage: recjax serve --model=DIR [--host=127.0.0.1] [--port=8080] [--store=URL]
 
 If RECJAX_SERVE_TOKEN is set, requests need it as a bearer token. Vertex AI's AIP_STORAGE_URI,
 AIP_HTTP_PORT, AIP_PREDICT_ROUTE and AIP_HEALTH_ROUTE are honoured.
+
+Example:
+  recjax serve --model=exports/clicks --port=8080
 """
 
 import gc
