@@ -115,8 +115,8 @@ class Categorical:
         encoding: How keys become ids; by default `vocabulary`.
         vocabulary_size: Rows of the table, for all columns or for each. A fitted vocabulary has
             its own size, and this one then serves synthetic data and plans.
-        frequency_threshold: Replaces that of `DataConfig`.
-        max_vocabulary_size: Replaces that of `DataConfig`.
+        frequency_threshold: Replaces `data.frequency_threshold`.
+        max_vocabulary_size: Replaces `data.max_vocabulary_size`.
         fill: The integer that stands in for a missing value, otherwise a value of its own.
         bag_size: The most ids in a row, for all columns or for each.
         separator: What divides the ids of a bag that is written as text.
@@ -124,7 +124,7 @@ class Categorical:
         boundaries: Cuts a numeric column into buckets, as the feature `<column>_bucket`.
         table: Features that name the same table, or a feature of that name, share its ids.
         keep: Cuts a bag that is longer than `bag_size` to its first or its last ids.
-        unseen_rate: Replaces that of `DataConfig`.
+        unseen_rate: Replaces `data.unseen_rate`.
         time_parts: Makes features such as `<column>_hour` of a column of times.
     """
 
@@ -170,7 +170,13 @@ class Categorical:
 class Cross:
     """A feature with one key per combination of other features' values, named like `C1_C2`.
 
-    `Categorical` describes the fields other than `columns`, the crossed features' names.
+    Attributes:
+        columns: The names of the crossed features.
+        encoding: How keys become ids.
+        vocabulary_size: Rows of the table, as for a categorical column.
+        frequency_threshold: Replaces `data.frequency_threshold`.
+        max_vocabulary_size: Replaces `data.max_vocabulary_size`.
+        unseen_rate: Replaces `data.unseen_rate`.
     """
 
     columns: tuple[str, ...]
