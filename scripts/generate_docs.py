@@ -84,11 +84,12 @@ def commands_page() -> Iterator[str]:
     known = find_commands()
     for job, names in JOBS.items():
         yield f"## {job}"
-        for name in (name for name in names if name in known):
+        for name in names:
             yield f"### `recjax {name}`"
             for paragraph in inspect.getdoc(known[name]).split("\n\n"):
                 if paragraph.startswith("Example:"):
-                    yield f"```sh\n{textwrap.dedent(paragraph.removeprefix('Example:')).strip()}\n```"
+                    example = textwrap.dedent(paragraph.removeprefix("Example:"))
+                    yield f"```sh{example}\n```"
                 else:
                     is_laid_out = paragraph.startswith(("Usage:", " "))
                     yield f"```text\n{paragraph}\n```" if is_laid_out else paragraph
@@ -162,9 +163,9 @@ def config_page() -> Iterator[str]:
     yield "# Config keys"
     yield (
         "These are all the keys of a config. [Configs](../configs.md) says how to write one. The "
-        "keys in `model.settings` are the arguments of [the model's class](api.md#models), and those "
-        "in `task.settings` are listed with [the task](../retrieval.md). A key without a default is "
-        "unset or empty."
+        "keys in `model.settings` are the arguments of [the model's class](api.md#models), and "
+        "those in `task.settings` are listed with [the task](../retrieval.md). A key without a "
+        "default is unset or empty."
     )
     first: dict[type, str] = {}
     headers = {h.strip("[]").removesuffix(".NAME"): h for h, _ in config_tables()}
@@ -264,7 +265,9 @@ def _signature_of_fields(kind: type) -> str:
             arguments.append("*")
         is_plain = isinstance(parameter.default, int | float | str | tuple | None)
         default = f" = {parameter.default!r}" if is_plain else " = ..."
-        arguments.append(f"{name}: {types[name]}{default * (parameter.default is not parameter.empty)}")
+        arguments.append(
+            f"{name}: {types[name]}{default * (parameter.default is not parameter.empty)}"
+        )
     return _call(kind.__name__, arguments)
 
 

@@ -34,7 +34,7 @@ def _print_help(known: dict[str, ModuleType]) -> None:
     print("Usage: recjax COMMAND [FLAGS]; recjax COMMAND --help gives its flags and an example.")
     for job, names in JOBS.items():
         print(f"\n{job}:")
-        for name in (name for name in names if name in known):
+        for name in names:
             print(f"  {name:<12}{(known[name].__doc__ or name).splitlines()[0]}")
     print("\nTo see a small model train on made-up clicks: recjax train --config=demo")
 

@@ -2,6 +2,9 @@
 
 Usage: recjax preprocess --config=NAME|FILE --data=PATH --output=DIR [--memory=2GiB]
            [--scheduler=ADDRESS] [--scratch=DIR] [--continue_from=WORKDIR] [--set KEY=VALUE]...
+
+Example:
+  recjax preprocess --config=clicks.toml --data='logs/*.parquet' --output=rows
 """
 
 from absl import flags

@@ -5,6 +5,9 @@ Usage: recjax train --config=NAME|FILE [--data=PATH|synthetic] [--workdir=DIR] [
 
 If the work folder holds a checkpoint, the run resumes from it. With --continue_from, a new run
 takes over the whole state of that one, and trains on all of the new data.
+
+Example:
+  recjax train --config=clicks.toml --data=clicks.csv --set train.epochs=3
 """
 
 import pathlib
