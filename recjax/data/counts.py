@@ -42,10 +42,8 @@ class Counts:
     @classmethod
     def load(cls, transform_folder: Path) -> Self:
         """Opens those of a transform. The first release kept none."""
-        folder = transform_folder / FOLDER
-        return cls(
-            folder, _FORMAT.read(folder / _FILE).content["files"] if folder.iterdir() else {}
-        )
+        path = transform_folder / FOLDER / _FILE
+        return cls(path.parent, _FORMAT.read(path).content["files"] if path.exists() else {})
 
     @classmethod
     def write(cls, transform_folder: Path, tables: Mapping[str, Iterable[np.ndarray]]) -> Self:
@@ -76,10 +74,9 @@ class Counts:
     def save(self, transform_folder: Path) -> None:
         """Copies them to a transform's folder, in place of those that it has."""
         folder = transform_folder / FOLDER
-        if (folder / _FILE).exists() and self.load(transform_folder).files == self.files:
+        if self.load(transform_folder).files == self.files:
             return
         (folder / _FILE).remove()
-        folder.remove()
         for table, file in self.files.items():
             save_array(folder / file["name"], self.read(table))
         if self.files:

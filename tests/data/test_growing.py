@@ -1,6 +1,7 @@
 """A transform that continues another, day after day."""
 
 import collections
+import pathlib
 
 import numpy as np
 import polars as pl
@@ -90,6 +91,17 @@ def test_the_catalogue_is_the_union_less_what_has_expired(tmp_path):
     assert days.add([4]).transform.catalogue.keys.tolist() == [2, 3, 4]
 
 
+def test_side_tables_are_read_anew_and_their_values_keep_their_ids(tmp_path):
+    file, genre = tmp_path / "items.csv", {"columns": ["genre"]}
+    table = {"data": str(file), "key": "item", "columns": ["genre"]}
+    days = Days(tmp_path, side_tables=[table], categorical=[*DATA["categorical"], genre])
+    rows = {"item": [1, 2, 3], "x": [0, 0, 0]}
+    file.write_text("item,genre\n1,jazz\n2,folk\n")
+    jazz, folk, _ = days.add([1, 2]).transform.encode(rows).ids["genre"]
+    file.write_text("item,genre\n1,folk\n2,punk\n3,jazz\n")
+    assert days.add([2]).transform.encode(rows).ids["genre"].tolist() == [folk, 3, jazz]
+
+
 def test_a_saved_transform_has_its_ids_and_no_counts(tmp_path):
     days = Days(tmp_path, frequency_threshold=2)
     days.add([1, 1, 2, 2, 3])
@@ -109,6 +121,17 @@ def test_damage_is_found(name, tmp_path):
     file.write_bytes(file.read_bytes()[::-1])
     with pytest.raises(recjax.InputError, match="damaged"):
         days.add([1])
+
+
+def test_a_transform_of_the_first_release_grows_under_its_own_rules(tmp_path):
+    folder = pathlib.Path(__file__).parent / "version_1"
+    config, earlier = recjax.load_config(folder / "config.toml").data, folder / "preprocessed"
+    rows = pl.read_csv(folder / "rows.csv", infer_schema=False).with_columns(city=pl.lit("Ulm"))
+    new = preprocess(config, rows, tmp_path / "next", continue_from=earlier).transform
+    old = Transform.load(earlier / "transform")
+    assert new.keys("city")[:-1].tolist() == old.keys("city").tolist()
+    assert set(new.encode(rows).ids["city"]) == {3}
+    assert (new.schema.key_rules, new.moments) == (1, old.moments)
 
 
 def test_other_features_are_refused(tmp_path):

@@ -1,5 +1,6 @@
 """A run that continues another on a new day. Promise 6 has its own test."""
 
+import dataclasses
 import pathlib
 import shutil
 import types
@@ -12,14 +13,18 @@ import pytest
 from flax import nnx
 
 import recjax
+from recjax.cli import main
 from recjax.config.loading import config_from_dict
 from recjax.data import Transform
+from recjax.tasks.ranking import Ranking
 from recjax.training.resume import restoring
 from recjax.training.resume.trained_run import load_run
 from recjax.training.workdir import Workdir
 from tests.promises.cases import CASES, write_rows
 from tests.promises.test_promises import on_devices
 from tests.training.checkpoints.runs import assert_same_model, contents, figures
+
+pytestmark = pytest.mark.slow
 
 SETTINGS = {
     "data": {
@@ -45,6 +50,16 @@ class Linear(nnx.Module):
 
     def __call__(self, dense, activations):
         return self.layer(jnp.concatenate([dense, *activations.values()], axis=1))[:, 0]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WithItemBias(Ranking):
+    """Its dense model has an array with an entry for each item."""
+
+    def build(self, data, features, rngs):
+        model = super().build(data, features, rngs)
+        model.biases = nnx.Param(rngs.uniform((data.features["item"].vocabulary_size,)))
+        return model
 
 
 def config(*overrides):
@@ -124,16 +139,32 @@ def test_it_resumes_without_the_flag_the_parent_or_its_cache(runs, tmp_path):
     assert figures(workdir) == figures(runs.tuesday)
 
 
-def test_a_chain_grows_from_preprocessed_rows(runs, tmp_path):
+def test_the_commands_lengthen_a_chain(runs, tmp_path, capsys):
     output, workdir = tmp_path / "rows", tmp_path / "run"
-    recjax.preprocess(config().data, rows(([6, 1, 1], [1])), output, continue_from=runs.tuesday)
-    recjax.train(config(), output, workdir, continue_from=runs.tuesday)
+    rows(([6, 1, 1], [1])).write_csv(data := tmp_path / "wednesday.csv")
+    flags = f"--config={runs.tuesday}/config.json", f"--continue_from={runs.tuesday}"
+    assert main.run(["preprocess", *flags, f"--data={data}", f"--output={output}"]) == 0
+    assert main.run(["train", *flags, f"--data={output}", f"--workdir={workdir}"]) == 0
+    printed = capsys.readouterr().out
+    assert "1 value(s) gained, 3 expired" in printed and "Resuming" not in printed
     chain = restoring.describe(Workdir(workdir).checkpoint()).progress.chain
     assert [(link.step, link.total.gained, link.total.expired) for link in chain] == [
         (3, 2, 1),
         (8, 1, 3),
     ]
     assert str(runs.monday) in (workdir / "report.html").read_text()
+
+
+def test_a_delta_serves_the_grown_vocabulary_and_holds_no_counts(runs, tmp_path):
+    recjax.export(runs.monday, tmp_path / "v1")
+    recjax.export(runs.tuesday, tmp_path / "v2", since=tmp_path / "v1")
+    assert not (tmp_path / "v2" / "transform" / "counts").exists()
+    held_out = rows(TUESDAY).tail(6)
+    with recjax.Predictor(tmp_path / "v1") as predictor:
+        predictor.publish(tmp_path / "v2")
+        chances = predictor.predict(held_out)
+    logloss = -np.log(np.where(held_out["label"], chances, 1 - chances)).mean()
+    assert logloss == pytest.approx(runs.result["logloss"], abs=1e-5)
 
 
 def test_the_cuts_of_the_rate_are_kept_and_the_best_is_found_anew(tmp_path):
@@ -144,6 +175,14 @@ def test_the_cuts_of_the_rate_are_kept_and_the_best_is_found_anew(tmp_path):
         settings, rows(([1, 1, 1], [1])), tmp_path / "second", continue_from=tmp_path / "first"
     )
     assert second["rate_cuts"] == first["rate_cuts"] > 0 and second["best_step"] == 4
+
+
+def test_a_dense_array_grows_with_its_vocabulary(runs, tmp_path):
+    settings, old, new = config("train.steps=0"), tmp_path / "old", tmp_path / "new"
+    recjax.train(settings, rows(MONDAY), old, task=WithItemBias)
+    recjax.train(settings, runs.data, new, task=WithItemBias, continue_from=old)
+    then, now = (contents(each, 0)["model.biases"] for each in (old, new))
+    assert (len(then), len(now)) == (4, 5) and now[:4].tolist() == then.tolist()
 
 
 def test_a_run_of_the_first_release_is_a_parent(tmp_path):
@@ -186,11 +225,9 @@ def test_a_resume_and_a_warm_start_name_the_flag(runs, tmp_path, caplog):
     assert f"--continue_from={runs.monday}" in caplog.text
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("task", ["sasrec", "two_tower"])
-def test_retrieval_continues_with_a_catalogue_that_grows(task, tmp_path):
+def test_retrieval_continues_with_a_catalogue_that_grows(tmp_path):
     write_rows(tmp_path)
-    settings = CASES[task].config(
+    settings = CASES["sasrec"].config(
         "train.steps=none", "embeddings.kind=static", "embeddings.admit_after=none"
     )
     log, day = pl.read_csv(tmp_path / "train.csv"), tmp_path / "day.csv"

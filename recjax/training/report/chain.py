@@ -1,5 +1,6 @@
 """The report's account of a chain of continued runs: next-day quality and drift."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,9 +10,8 @@ from recjax.tasks.metrics import show_metric
 from recjax.training.report.charts import Axis, Line, chart
 from recjax.training.report.document import note, section
 from recjax.training.report.tables import title_of
-from recjax.training.resume.chain import Change, Link
+from recjax.training.resume.chain import Change, Figures, Link
 
-_MAX_METRICS = 4
 _CHANGES = "Unseen", "Gained", "Expired"
 
 
@@ -19,7 +19,7 @@ def chain_section(chain: Sequence[Link], metrics: Sequence[str]) -> str:
     """Returns nothing for a run that continues no other."""
     if not chain:
         return ""
-    last, shown = chain[-1], metrics[:_MAX_METRICS]
+    last, shown = chain[-1], _leading(metrics)
     quality = [
         [
             name,
@@ -57,6 +57,12 @@ def chain_section(chain: Sequence[Link], metrics: Sequence[str]) -> str:
     return section("Next-day quality", body) + drift
 
 
+def _leading(metrics: Sequence[str]) -> list[str]:
+    """Returns the first four metrics, or with several labels the first two of each."""
+    labels = [[*own] for _, own in itertools.groupby(metrics, lambda x: x.rpartition("/")[0])]
+    return [name for own in labels for name in own[: 4 if len(labels) == 1 else 2]]
+
+
 def _charts(chain: Sequence[Link], metrics: Sequence[str]) -> str:
     x = Axis.steps(chain[-1].step, chain[0].step)
 
@@ -89,5 +95,5 @@ def _cells(change: Change | None) -> list[str]:
     return [unseen, f"{change.gained:,}", f"{change.expired:,}"]
 
 
-def _rows(figures: dict[str, float | None]) -> str:
+def _rows(figures: Figures) -> str:
     return f"{figures.get('eval_rows') or 0:,.0f}"

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-Figures = dict[str, float | None]
+Figures = dict[str, int | float | None]
 
 
 @dataclasses.dataclass(frozen=True)

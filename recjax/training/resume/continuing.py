@@ -184,8 +184,9 @@ def _padded(
             f"The array {name!r} had the shape {saved.shape}, and has {first.shape} with the new "
             "vocabularies. To continue, an axis that depends on a vocabulary must have its size."
         )
-    first[tuple(slice(size) for size in saved.shape)] = saved
-    return first
+    padded = first.copy()
+    padded[tuple(slice(size) for size in saved.shape)] = saved
+    return padded
 
 
 def _reset(state: TrainState, name: str, ids: np.ndarray) -> None:
