@@ -61,8 +61,8 @@ def hash_text(texts: pa.LargeStringArray) -> np.ndarray:
     return mix(sums + lengths.view(np.uint64)).view(np.int64)
 
 
-MISSING_KEY = int(hash_text(pa.array([""], pa.large_string()))[0])
-"""The key of a missing value: that of the empty text."""
+MISSING_KEY = int(mix(mix(mix(np.zeros(1, np.uint64)))).view(np.int64)[0])
+"""The key of a missing value: that of the empty text. An Arrow array here would import pandas."""
 
 
 def cross(columns: Iterable[np.ndarray]) -> np.ndarray:

@@ -44,3 +44,7 @@ def test_permutation_is_one(size):
     assert sorted(positions) == list(range(size))
     if size >= 1000:
         assert abs(np.corrcoef(positions, np.arange(size))[0, 1]) < 0.1
+
+
+def test_a_missing_value_has_the_empty_texts_key():
+    assert hashing.hash_text(pa.array([""], pa.large_string())).tolist() == [hashing.MISSING_KEY]
