@@ -16,7 +16,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from tensorboardX.record_writer import masked_crc32c
+from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
 from recjax.data import Categorical, DataConfig, Dense
 from recjax.data.sources import discovery

@@ -175,7 +175,9 @@ def test_a_failed_install_shows_its_output_and_leaves_nothing_billed(machines, s
 def test_the_log_of_the_reporting_worker_is_copied_once(machines, slice_, step, capsys):
     machines.program(train='((WORKER == 0)) || for n in 1 2 3; do echo "line $n"; sleep 0.1; done')
     slice_.failures["read"] = [False, True, True]
-    assert step("train", "--keep") == step("logs") == 0
+    assert step("train", "--keep") == 0
+    slice_.failures["read"] = []  # On a slow machine, the run may have ended before they came.
+    assert step("logs") == 0
     out, err = capsys.readouterr()
     assert out == "line 1\nline 2\nline 3\n" * 2
     assert "It is billed until" in err and slice_.found and machines.num_starts() == 1

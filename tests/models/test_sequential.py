@@ -54,7 +54,11 @@ def test_hstu_block(recording):  # noqa: F811
         load_hstu(own, given)
         return rows.masked(own(given["x"], rows, Dropout(0, None)))
 
-    check(run, peer)
+    # In float64, since the kernel's gradient is a sum of terms a hundred times its size.
+    block.output.dtype = None
+    peer = {k: np.float64(x) if x.dtype == np.float32 else x for k, x in peer.items()}
+    with jax.enable_x64(), jax.numpy_dtype_promotion("standard"):
+        check(run, peer)
 
 
 @pytest.mark.peers

@@ -164,7 +164,7 @@ def _differences(then: Any, now: Any, key: str = "") -> Iterator[tuple[str, Any,
     if isinstance(then, dict) and isinstance(now, dict):
         for name in {**then, **now}:
             yield from _differences(then.get(name), now.get(name), f"{key}.{name}".lstrip("."))
-    elif then != now:
+    elif then != now and [then, now] not in ([None, []], [[], None]):
         yield key, then, now
 
 

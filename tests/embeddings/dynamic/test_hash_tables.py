@@ -126,8 +126,9 @@ def test_strings_get_the_keys_that_they_have_in_a_file(tmp_path):
 
 def test_missing_strings_are_empty_and_other_objects_are_refused():
     assert Lookups().see(np.array([None, np.nan, "a"], object)) == Lookups().see(["", "a"])
+    assert Lookups().see(np.array([1, "a"], object)) == Lookups().see(["1", "a"])
     with pytest.raises(recjax.InputError, match="ids of 'f' are objects"):
-        Lookups().see(np.array([1, "a"], object))
+        Lookups().see(np.array([1.5, "a"], object))
 
 
 def test_outgrowing_the_device_names_the_cures_and_leaves_nothing_half_made_in_use():

@@ -248,6 +248,7 @@ def test_dropout_and_batch_norm_are_restored_and_statistics_start_warm(tmp_path,
         return model, nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
 
     monkeypatch.setattr(Blueprint, "dense_parts", dense_parts)
+    monkeypatch.setattr(Blueprint, "_dense_bytes", lambda *_: 0)  # This model suits no task.
     source, rows = blueprint(), np.arange(64, dtype=np.float32).reshape(32, 2)
     then = source.create_state()
     then.model(rows)
