@@ -1,4 +1,4 @@
-"""An export of format version 1, written with JAX 0.10.2, must serve in every release."""
+"""An export of each format version, written with JAX 0.10.2, must serve in every release."""
 
 import dataclasses
 import pathlib
@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import polars as pl
 import pydantic
+import pytest
 from flax import nnx
 
 import recjax
@@ -19,11 +20,13 @@ from tests.serving.samples import assert_close
 STORED = pathlib.Path(__file__).parent / "export_v1"
 
 
-def test_it_gives_the_scores_that_its_trainer_gave():
-    predictor = recjax.Predictor(STORED / "model")
-    assert Export.open(STORED / "model").contents.program.jax_version == "0.10.2"
-    expected = pl.read_csv(STORED / "rows.csv")["probability"].to_numpy()
-    assert_close(predictor.predict(STORED / "rows.csv"), expected)
+@pytest.mark.parametrize("version", range(1, folder.FORMAT.version + 1))
+def test_it_gives_the_scores_that_its_trainer_gave(version):
+    stored = STORED.with_name(f"export_v{version}")
+    predictor, export = recjax.Predictor(stored / "model"), Export.open(stored / "model")
+    assert (export.version, export.contents.program.jax_version) == (version, "0.10.2")
+    expected = pl.read_csv(stored / "rows.csv")["probability"].to_numpy()
+    assert_close(predictor.predict(stored / "rows.csv"), expected)
     assert predictor.stats.unknown
 
 
