@@ -31,10 +31,10 @@ def continued_schema(stated: Schema, earlier: Transform) -> Schema:
         dense = dict.fromkeys(f"dense {c.column!r}" for c in schema.dense)
         return [*dense, *(f"feature {c.name!r} with encoding {c.encoding}" for c in schema.sparse)]
 
-    for then, now in itertools.zip_longest(outline(old), outline(stated), fillvalue="nothing"):
-        if then != now:
+    for had, has in itertools.zip_longest(outline(old), outline(stated), fillvalue="nothing"):
+        if had != has:
             raise InputError(
-                f"The run to continue from has {then} where this config has {now}. Use its config."
+                f"The run to continue from has {had} where this config has {has}. Use its config."
             )
     limits = "frequency_threshold", "max_vocabulary_size", "unseen_rate"
     sparse = []

@@ -138,7 +138,7 @@ def fit_and_write(
         items = None
         if schema.catalogue:
             items = cataloguing.collect(schema, request, pieces, rows, workers)
-        growth = earlier and growing.Growth(earlier, config.expire_after_runs)
+        growth = growing.Growth(earlier, config.expire_after_runs) if earlier else None
         transform, distinct = fit.fit(schema, joined, rows, workers, saved, items, growth)
         sampled = profiling.sample(schema, rows, workers)
         written = shuffle.write(rows, parts, saved, workers, output)

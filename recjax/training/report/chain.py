@@ -83,7 +83,7 @@ def _charts(chain: Sequence[Link], metrics: Sequence[str]) -> str:
         for name in metrics
     ]
     if chain[-1].total:
-        shares = line("all features", "eval", [link.total and link.total.unseen for link in chain])
+        shares = line("all features", "eval", [x.total.unseen if x.total else None for x in chain])
         charts.append(drawn("Unseen values", "Their share of the next run's values.", shares))
     return "".join(charts)
 

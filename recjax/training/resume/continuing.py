@@ -51,7 +51,7 @@ class Parent:
         return cls(folder, folder.transform_of(saved))
 
     def start(
-        self, blueprint: Blueprint, data: PreparedData, tick: Callable[[], object]
+        self, blueprint: Blueprint, data: PreparedData, tick: Callable[[], None]
     ) -> tuple[TrainState, Progress]:
         """Scores the data with the parent's model, and returns its state. Call it on every host."""
         kept = KeptIds(self.transform, data.transform)
@@ -78,7 +78,7 @@ class Parent:
         config: RunConfig,
         data: PreparedData,
         kept: KeptIds,
-        tick: Callable[[], object],
+        tick: Callable[[], None],
     ) -> chain.Link:
         if not kept.by_table and saved.features != data.features:
             raise InputError(f"{path} was trained on other features than these rows have.")

@@ -78,8 +78,8 @@ class KeptIds:
             if (now.vocabulary_size or 0) < (then.vocabulary_size or 0):
                 return False
         for table, column in old.schema.vocabularies.items():
-            then = old.keys(column.name)
-            lost = then[~self.by_table[table][1:] & has_value(then)]
+            keys = old.keys(column.name)
+            lost = keys[~self.by_table[table][1:] & has_value(keys)]
             if len(lost) and (not may_expire or np.isin(lost, new.keys(column.name)).any()):
                 return False
         return True

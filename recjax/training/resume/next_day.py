@@ -26,7 +26,7 @@ def rows_to_score(steps: CompiledSteps, data: PreparedData) -> list[Dataset]:
     return [rows.head(steps.config.eval.max_rows or _MAX_ROWS) for rows in parts if rows]
 
 
-def score(steps: CompiledSteps, parts: list[Dataset], tick: Callable[[], object]) -> Figures:
+def score(steps: CompiledSteps, parts: list[Dataset], tick: Callable[[], None]) -> Figures:
     """Returns the task's metrics over all parts together. Call it on every host."""
     limit = steps.config.eval.max_batches
     with steps.pipeline() as pipeline:

@@ -86,7 +86,7 @@ def start(
     blueprint: Blueprint,
     data: PreparedData,
     parent: Parent | None,
-    tick: Callable[[], object],
+    tick: Callable[[], None],
 ) -> tuple[TrainState, Progress, WarmStart | None]:
     """Returns the state to go on from, and changes no file. Call it on every host."""
     settings, steps = blueprint.config.checkpoint, folder.steps()
