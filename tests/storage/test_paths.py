@@ -206,7 +206,9 @@ def test_a_reader_never_mixes_two_versions_of_an_object(bucket):
 def test_reading_to_the_end_takes_few_requests(bucket):
     bucket.put("a", bytes(2**20))
     with (Path(bucket.url) / "a").open() as stream:
-        assert len(stream.read()) == 2**20 and len(bucket.requests) <= 3
+        assert len(stream.read()) == 2**20
+    # Beside those for the object, gcsfs may or may not have got a listing under way.
+    assert sum(request.name == "a" for request in bucket.requests) <= 3
 
 
 def test_an_object_that_the_server_would_unpack_is_refused(bucket):
