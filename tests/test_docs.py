@@ -1,15 +1,12 @@
-"""The manual's Python examples run, its links lead somewhere, and it names every config key."""
+"""The manual's Python examples run, its links lead somewhere, and it names every public name."""
 
-import dataclasses
 import pathlib
 import re
-import typing
 
 import jax
 import pytest
 
 import recjax
-from recjax.config.run import RunConfig
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -41,20 +38,7 @@ def test_links_lead_somewhere(page):
             assert anchor in anchors, link
 
 
-def config_keys(annotation):
-    if dataclasses.is_dataclass(annotation):
-        hints = typing.get_type_hints(annotation)
-        for field in dataclasses.fields(annotation):
-            yield field.name
-            yield from config_keys(hints[field.name])
-    for inner in typing.get_args(annotation):
-        yield from config_keys(inner)
-
-
-@pytest.mark.parametrize(
-    "names", [set(config_keys(RunConfig)), recjax.__all__], ids=["keys", "api"]
-)
-def test_the_manual_names_everything_public(names):
+def test_the_manual_names_everything_public():
     code = " ".join(re.findall(r"`+([^`]+)`+", "\n".join(page.read_text() for page in PAGES)))
-    missing = sorted(set(names) - set(re.findall(r"\w+", code)))
+    missing = sorted(set(recjax.__all__) - set(re.findall(r"\w+", code)))
     assert not missing

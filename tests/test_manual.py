@@ -1,5 +1,6 @@
 """The generated files are up to date, the site builds, and the help's examples are valid."""
 
+import dataclasses
 import inspect
 import pathlib
 import re
@@ -12,6 +13,7 @@ from mkdocs.config import load_config
 from recjax.cli import flags
 from recjax.cli.main import JOBS, find_commands, run
 from recjax.compat.dlrm.flags import parse_flags
+from recjax.config.run import RunConfig
 from scripts import generate_docs
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -20,6 +22,12 @@ ROOT = pathlib.Path(__file__).parents[1]
 def test_the_generated_files_are_up_to_date():
     stale = [path.name for path, text in generate_docs.files().items() if path.read_text() != text]
     assert not stale, "Run python scripts/generate_docs.py"
+
+
+def test_every_config_key_is_explained():
+    for header, kind in [("", RunConfig), *generate_docs.config_tables()]:
+        keys = {field.name for field in dataclasses.fields(kind)}
+        assert keys == generate_docs.meanings(kind).keys(), header
 
 
 @pytest.mark.slow

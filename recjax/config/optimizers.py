@@ -25,7 +25,23 @@ _RULES: dict[str, type[rules.RowRule]] = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
-    """A rule of `recjax.embeddings.rules` and its options; those left out keep its defaults."""
+    """An optimizer and its options. Those left out keep the defaults of its class, such as `Adam`.
+
+    For the dense model, `rowwise_adagrad` means `adagrad`.
+
+    Attributes:
+        kind: The row optimizer.
+        learning_rate: The rate, which the schedule scales.
+        eps: What Adagrad and Adam add to their divisor.
+        initial_accumulator: The start of the sum of squared gradients, in Adagrad and FTRL.
+        b1: Adam's decay of the mean gradient.
+        b2: Adam's decay of the mean squared gradient.
+        l1: FTRL's L1 penalty.
+        l2: The L2 penalty. In a table it reaches only the rows of the batch.
+        beta: What FTRL adds to the root of its accumulator.
+        weight_decay: As in AdamW, for any kind but FTRL. In a table it reaches only the rows of the
+            batch.
+    """
 
     kind: Kind = "sgd"
     learning_rate: float = 0.01
@@ -60,7 +76,7 @@ class OptimizerConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TableOptimizerConfig(OptimizerConfig):
-    """Replaces the run's as a whole. With defaults, a rate alone would turn Adam into SGD."""
+    """Replaces `[optimizer]` for tables. It takes nothing from there, so give a kind and a rate."""
 
     kind: Kind = dataclasses.field()
     learning_rate: float = dataclasses.field()

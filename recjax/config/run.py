@@ -1,4 +1,4 @@
-"""The settings of a run. `docs/configs.md` describes every key."""
+"""The settings of a run. The docstrings become `docs/reference/config.md`."""
 
 import dataclasses
 from typing import Annotated, Any, Self
@@ -24,8 +24,10 @@ class TrainConfig:
     """The `[train]` table.
 
     Attributes:
-        batch_size: Samples per update, over all devices.
-        steps: When set, it wins over `epochs`.
+        batch_size: Samples per update, over all devices. Their number need not divide it.
+        steps: The number of updates. When set, it wins over `epochs`.
+        epochs: Passes over the training rows. The schedule counts steps, and does not stretch with
+            them.
         microbatches: Computes a batch's gradient in this many parts, to save memory.
         clip_norm: The most that the joint norm of dense and row gradients may be.
         log_every: Steps between lines of `metrics.jsonl`.
@@ -62,7 +64,22 @@ class EvalConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    """A whole config file."""
+    """A whole config file.
+
+    Attributes:
+        data: The columns, and which rows are held out.
+        seed: Decides initial values, the order of batches, a random split and dropout.
+        model: The network on top of the tables.
+        embeddings: The tables.
+        optimizer: How the dense model and the tables learn.
+        schedule: The learning rate over time.
+        loss: The loss of a ranking model.
+        train: The batches, and the length of the run.
+        eval: When and how the held-out rows are scored.
+        checkpoint: Saving, early stopping and warm starts.
+        sharding: Where the tables are placed.
+        task: What is learned.
+    """
 
     data: DataConfig
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0

@@ -19,13 +19,18 @@ class ScheduleConfig:
     but never less than `end_rate`, where it then stays. A rate that is below that does not decay.
 
     Attributes:
-        decay: `cosine` goes down to `end_rate` along half a cosine wave instead.
-        decay_start: By default the end of the warm-up.
-        decay_steps: 0 means no decay.
+        warmup_steps: The steps over which the rate rises from 0.
+        decay_start: The last step before the decay; by default the end of the warm-up.
+        decay_steps: The length of the decay; 0 means none.
+        decay_power: The shape of a polynomial decay; 1 is a straight line.
+        end_rate: The least rate. At 0, the steps after the decay learn nothing.
         plateau: The most of the rate that an update before `decay_start` gets. DLRM waits there at
             the rate of its warm-up's last step but one.
+        decay: `cosine` goes down to `end_rate` along half a cosine wave instead.
         cut_factor: Multiplies every rate after `cut_patience` evaluations in a row that do not
             improve `checkpoint.best_metric`, at most `max_cuts` times.
+        cut_patience: See `cut_factor`.
+        max_cuts: The most cuts; by default there is no limit.
     """
 
     warmup_steps: NonNegativeInt = 0

@@ -21,6 +21,15 @@ class TableConfig:
     """Settings for one table, or for the wide ones, that replace those of `[embeddings]`.
 
     Attributes:
+        dim: Replaces `embeddings.dim`.
+        combiner: Replaces `embeddings.combiner`.
+        init_scale: Replaces `embeddings.init_scale`.
+        optimizer: Replaces `embeddings.optimizer`.
+        initial_rows: Replaces `embeddings.initial_rows`.
+        admit_after: Replaces `embeddings.admit_after`.
+        expire_after: Replaces `embeddings.expire_after`.
+        max_rows: Replaces `embeddings.max_rows`.
+        eviction: Replaces `embeddings.eviction`.
         frozen: Whether training leaves its rows as they start.
         init_from: A file, folder or glob whose rows hold a key and the vector that it starts with.
         init_columns: The names of those two columns.
@@ -59,19 +68,33 @@ class FeatureConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EmbeddingsConfig:
-    """A feature's table has its name, unless it is shared; wide weights are in `<table>:wide`.
+    """The settings of all tables.
+
+    A feature's table has the feature's name, unless it is shared. Its wide weights are in the table
+    `<table>:wide`.
 
     Attributes:
+        dim: The width of a row.
+        combiner: How a bag's vectors are pooled; `none` keeps them as a sequence.
+        init_scale: Rows start uniform within this distance of 0: by default `sqrt(1 / rows)`, or
+            0.01 in a hash table.
         optimizer: By default the run's `[optimizer]`.
+        kernel: The code that looks rows up and updates them.
         kind: `hash` keeps every feature's raw keys. A feature with raw keys has a hash table.
         initial_rows: The room that a hash table starts with; by default the stated vocabulary size.
-        admit_after: As in `TableSpec`, like the next three; by default the frequency threshold.
-        max_rows: By default the feature's `max_vocabulary_size`.
-        cache_fraction: As in `plan_tables`.
+        admit_after: A hash table gives a key a row once training has seen it this often; by default
+            the feature's `frequency_threshold`.
+        expire_after: A hash table forgets a key that this many steps in a row have not seen.
+        max_rows: The most keys of a hash table; by default the feature's `max_vocabulary_size`.
+        eviction: Whether `max_rows` forgets the least recently seen keys, which is the default, or
+            the least often seen.
+        cache_fraction: Below 1, large tables are kept on the host, and the devices cache this share
+            of their rows. `auto` takes the largest of 1, 1/2, 1/4 and so on that fits.
         offload_dir: Keeps offloaded rows on disk there, not in memory.
-        wide: For all wide tables, which have a column a label and start at 0 unless stated.
-        tables: For single tables, by name.
-        features: For single features, by name.
+        wide: Settings for all wide tables. Unless they say otherwise, such a table has one column
+            for each label and starts at 0.
+        tables: Settings for single tables, by name.
+        features: Settings for single features, by name.
     """
 
     dim: PositiveInt = 16

@@ -23,12 +23,26 @@ _OWN_KEYS = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """The keys from `top` to `cross_rank` are the arguments of `DLRM`, `DLRMDCNv2` and `WideDeep`.
+    """The network on top of the tables.
+
+    The keys from `top` to `cross_rank` are for `dlrm`, `dcn_v2` and `wide_deep`. Other models take
+    their arguments in `settings`.
 
     Attributes:
         kind: A built-in model's name, or `module:Class`.
-        wide: The features that get a wide weight, or `"all"`, if the model takes any.
-        deep: The features that get an embedding, or `"all"`, in such a model.
+        top: The widths of the last MLP, ending in 1.
+        dropout: The share of that MLP's hidden units that training drops.
+        dtype: The type to compute in. Weights stay `float32`.
+        bottom: In `dlrm` and `dcn_v2`, the widths of the MLP on the dense columns.
+        interaction: How `dlrm` joins its vectors. For `dot`, `bottom` must end in the embeddings'
+            width.
+        self_interaction: Whether `dot` includes each vector's product with itself.
+        cross_layers: The number of cross layers in `dcn_v2`.
+        cross_rank: The rank of each cross layer.
+        wide: The features that get a wide weight, or `"all"`, if the model takes any. In
+            `wide_deep` they are by default the crosses.
+        deep: The features that get an embedding, or `"all"`, in such a model. In `wide_deep` they
+            are by default all but the crosses.
         settings: The arguments of the class.
     """
 

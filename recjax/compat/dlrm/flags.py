@@ -166,7 +166,8 @@ def parse_flags(argv: Sequence[str], description: str | None = None) -> Flags:
     Raises:
         InputError: Naming a flag that is unknown, not implemented, or at odds with another.
     """
-    parser = _Parser("recjax dlrm", "recjax dlrm [FLAGS]", description)
+    as_written = argparse.RawDescriptionHelpFormatter
+    parser = _Parser("recjax dlrm", "recjax dlrm [FLAGS]", description, formatter_class=as_written)
     for name, (kind, default, help) in _IMPLEMENTED.items():
         parser.add(name, kind, default, f"{help} [{_show(default)}]" if default else help)
     for group in _NOT_IMPLEMENTED.values():
