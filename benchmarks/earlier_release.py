@@ -1,4 +1,4 @@
-"""Compares this checkout with an earlier one: the bits of short runs, and the speed of a step.
+"""Compares this checkout with an earlier one: the bits of short runs, a step, and start-up.
 
     git worktree add ../release-1 10fbdda
     python benchmarks/earlier_release.py ../release-1
@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 
 SMALL = "data.synthetic.train_rows=4000", "data.synthetic.eval_rows=500", "train.steps=20"
 SAME_BITS = {
@@ -60,17 +61,40 @@ def run(checkout: pathlib.Path, config: str, wanted: str, *settings: str) -> obj
         return json.loads(subprocess.check_output(command, env=environment, cwd=checkout))
 
 
+def first_step(checkout: pathlib.Path) -> list[float]:
+    """Returns the seconds to `demo`'s first step: cold, and then with its programs cached."""
+    seconds = []
+    with tempfile.TemporaryDirectory() as folder:
+        own = {"PYTHONPATH": str(checkout), "XDG_CACHE_HOME": folder, "PYTHONUNBUFFERED": "1"}
+        for name in "cold", "warm":
+            flags = "--config=demo", f"--workdir={folder}/{name}", "--set=train.steps=1"
+            command, start = [sys.executable, "-m", "recjax", "train", *flags], time.perf_counter()
+            with subprocess.Popen(
+                command, stdout=subprocess.PIPE, text=True, env=os.environ | own, cwd=checkout
+            ) as process:
+                times = [time.perf_counter() for line in process.stdout if line.startswith("step ")]
+            seconds.append(times[0] - start)
+    return seconds
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("earlier", type=pathlib.Path)
-    parser.add_argument("--only", choices=["bits", "speed"])
+    parser.add_argument("--only", choices=["bits", "speed", "start"])
     parser.add_argument("--rounds", type=int, default=3)
     flags = parser.parse_args()
     checkouts = flags.earlier.resolve(), pathlib.Path(__file__).resolve().parents[1]
-    for title, settings in SAME_BITS.items() if flags.only != "speed" else ():
+    for title, settings in SAME_BITS.items() if flags.only in (None, "bits") else ():
         then, now = (run(each, title.split()[0], "bits", *SMALL, *settings) for each in checkouts)
         print(f"{title}: {'the same bits' if then == now else f'{then} became {now}'}", flush=True)
-    if flags.only != "bits":
+    if flags.only in (None, "start"):
+        rounds = [[first_step(each) for each in checkouts] for _ in range(flags.rounds)]
+        for index, name in enumerate(["cold", "warm"]):
+            then, now = (statistics.median(each[side][index] for each in rounds) for side in (0, 1))
+            print(
+                f"First step, {name}: {then:.1f} and now {now:.1f} s, {now / then:.2f}x", flush=True
+            )
+    if flags.only in (None, "speed"):
         settings = "train.steps=3000", "eval.max_batches=1"
         rounds = [
             [run(each, "dlrm_kaggle", "speed", *settings) for each in checkouts]

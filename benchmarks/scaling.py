@@ -1,6 +1,6 @@
 """How a step, peak memory and start-up grow with the rows, the batch and the number of tables.
 
-    python benchmarks/scaling.py [steps] [memory] [tables] [start]
+    python benchmarks/scaling.py [steps] [memory] [saves] [tables] [start]
 
 All runs are `dlrm_kaggle` on synthetic ids, on the CPU. It takes about 3 GB. Use an idle machine.
 """
@@ -93,6 +93,19 @@ def memory():
         )
 
 
+def saves():
+    peaks = {}
+    for name, settings in {
+        "none": (),
+        "in the background": ("checkpoint.every=200",),
+        "with background = false": ("checkpoint.every=200", "checkpoint.background=false"),
+    }.items():
+        with tempfile.TemporaryDirectory() as folder:
+            _, peaks[name] = train(folder, "train.steps=300", "eval.max_batches=1", *settings)
+        ratio = peaks[name] / peaks["none"]
+        print(f"Checkpoint in mid-run, {name}: peak {peaks[name] / GIB:.2f} GiB, {ratio:.2f}x")
+
+
 def tables():
     seconds = {26: [], 200: []}
     for turn in range(3):
@@ -118,6 +131,6 @@ def start():
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
-    parts = {part.__name__: part for part in (memory, start, steps, tables)}
+    parts = {part.__name__: part for part in (memory, saves, start, steps, tables)}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -48,6 +48,12 @@ def test_every_public_name_loads():
     assert all(getattr(recjax, name) is not None for name in recjax.__all__)
 
 
+def test_a_run_starts_without_the_libraries_that_it_needs_later_or_never():
+    names = {"orbax", "pandas", "polars", "scipy"}
+    program = f"import sys, recjax.training.loop; print({names} & set(sys.modules) or 'none')"
+    assert processes.finish(processes.start(program=("-c", program))).strip() == "none"
+
+
 def test_help_and_import_do_not_load_jax():
     program = "import sys, recjax.cli.main as m; m.run(['--help']); assert 'jax' not in sys.modules"
     assert "train" in processes.finish(processes.start(program=("-c", program)))

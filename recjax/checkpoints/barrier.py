@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Callable
 
 import jax
-import orbax.checkpoint as ocp
 
 from recjax.errors import InputError, TransientError
+from recjax.sharding.hosts import coordinator_client
 
 # JAX's heartbeats notice a host that has died. A live one may take as long as it needs.
 _TIMEOUT_MS = 24 * 3600 * 1000
@@ -21,7 +21,7 @@ class Barrier:
     """
 
     def __init__(self) -> None:
-        number = next(_numbers)
+        number, self._client = next(_numbers), coordinator_client()
         self._keys = (f"recjax/checkpoint/{number}/{index}" for index in itertools.count())
 
     def run(self, action: Callable[[], None]) -> None:
@@ -43,7 +43,7 @@ class Barrier:
 
     def _exchange(self, error: Exception | None) -> list[tuple[bool, str]]:
         """Returns, for each host that failed, whether its error is transient, and the message."""
-        client, key = ocp.multihost.get_jax_distributed_client(), next(self._keys)
+        client, key = self._client, next(self._keys)
         try:
             if error:
                 host, flag = jax.process_index(), int(isinstance(error, TransientError))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from recjax.checkpoints import folder, manifest, orbax_files, table_files
+from recjax.checkpoints import folder, manifest, table_files
 from recjax.checkpoints.dense import DenseState, concrete, place
 from recjax.checkpoints.manifest import Manifest, TableMetadata
 from recjax.checkpoints.row_writer import RowWriter
@@ -83,8 +83,10 @@ class Checkpoint:
             ) from error
 
     @functools.cached_property
-    def dense(self) -> orbax_files.Arrays:
+    def dense(self) -> Mapping[str, np.ndarray]:
         """The dense arrays, by name."""
+        from recjax.checkpoints import orbax_files  # Orbax is slow to import.
+
         others = "tables", "dynamic", manifest.FILE, folder.COMMIT_FILE
         with self.reading():
             return orbax_files.read(self.path, self.manifest.dense_crc32, others=others)

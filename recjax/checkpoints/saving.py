@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from recjax.checkpoints import folder, orbax_files, table_files
+from recjax.checkpoints import folder, table_files
 from recjax.checkpoints.barrier import Barrier
 from recjax.checkpoints.dense import DenseState
 from recjax.checkpoints.manifest import Manifest, TableMetadata
@@ -38,6 +38,9 @@ class Snapshot:
         run: dict[str, Any] | None = None,
         is_final: bool = False,
     ) -> None:
+        from recjax.checkpoints import orbax_files  # Orbax is slow to import.
+
+        self._write_dense = orbax_files.write
         self.step, self._run = int(row_optimizer.step.get_value()), run
         arrays = DenseState(dense, embed, row_optimizer)
         self._dense = arrays.snapshot()
@@ -87,7 +90,7 @@ class Snapshot:
         self._static.write(partial / "tables")
         self._dynamic.write(partial / "dynamic")
         if is_first_host():
-            crc32 = orbax_files.write(partial, self._dense)
+            crc32 = self._write_dense(partial, self._dense)
             tables = self._tables, self._dynamic_tables
             Manifest(self.step, jax.process_count(), *tables, crc32, self._run).write(partial)
 

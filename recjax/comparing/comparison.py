@@ -93,6 +93,9 @@ class Comparison:
             notes.append(f"Trained on synthetic data: {', '.join(synthetic)}.")
         return notes
 
+    def __repr__(self) -> str:
+        return f"Comparison of {', '.join(run.name for run in self.runs)} by {self.metric}"
+
     def _repr_html_(self) -> str:
         return "".join(html_table(*table) for table in self.tables())
 

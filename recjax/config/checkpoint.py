@@ -15,6 +15,8 @@ class CheckpointConfig:
     Attributes:
         every: Steps between checkpoints; 0 means none by steps.
         every_minutes: The longest time between checkpoints; 0 means no limit.
+        background: Trains on while a copy of the state is written. Without it training waits, and
+            on a CPU static tables are written from where they lie, with no copy in memory.
         keep: How many of the latest to keep.
         best_metric: One of the task's. The evaluation that is best by it is saved and kept too.
         patience: Ends the run after this many evaluations in a row that are not the best.
@@ -27,6 +29,7 @@ class CheckpointConfig:
 
     every: NonNegativeInt = 0
     every_minutes: NonNegativeFloat = 10.0
+    background: bool = True
     keep: PositiveInt = 3
     best_metric: str | None = None
     patience: PositiveInt | None = None

@@ -1,7 +1,7 @@
 """The settings of a run. The docstrings become `docs/reference/config.md`."""
 
 import dataclasses
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -31,6 +31,8 @@ class TrainConfig:
         microbatches: Computes a batch's gradient in this many parts, to save memory.
         clip_norm: The most that the joint norm of dense and row gradients may be.
         log_every: Steps between lines of `metrics.jsonl`.
+        cpu_matmul: The library for matrix products on a CPU. `eigen` is often faster than XLA's
+            default on batches of thousands of rows, and rounds differently.
     """
 
     batch_size: PositiveInt = 256
@@ -39,6 +41,7 @@ class TrainConfig:
     microbatches: PositiveInt = 1
     clip_norm: PositiveFloat | None = None
     log_every: PositiveInt = 100
+    cpu_matmul: Literal["auto", "eigen"] = "auto"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,12 @@
 """One spelling for each number and each time, whichever a writer chose."""
 
+from __future__ import annotations
+
 import numpy as np
-import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from recjax.deferred import pl
 
 TEXT = pa.large_string()
 

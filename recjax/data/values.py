@@ -9,12 +9,12 @@ import unicodedata
 from typing import NamedTuple
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from recjax.data import hashing, spellings
 from recjax.data.schema import ValueType
+from recjax.deferred import pl
 
 TEXT = spellings.TEXT
 

@@ -10,6 +10,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from recjax.errors import InputError
+from recjax.models.dropout import Dropout, check_dropout
 
 DType = Literal["float32", "bfloat16"]
 """What a model's matrix products compute in. Its parameters and logits are always `float32`."""
@@ -51,7 +52,7 @@ class Tower(nnx.Module):
         dtype: DType = "float32",
         rngs: nnx.Rngs,
     ) -> None:
-        _check_dropout(dropout)
+        check_dropout(dropout)
         sizes = num_in, *hidden
         self.width = num_out or sizes[-1]
         # Batch norm would cancel a bias, and Adam would then move it by rounding errors alone.
@@ -63,7 +64,7 @@ class Tower(nnx.Module):
             nnx.BatchNorm(size, momentum=0.9, dtype=jnp.dtype(dtype), rngs=rngs)
             for size in (hidden if batch_norm else ())
         )
-        self.dropout = nnx.Dropout(dropout, rngs=rngs) if dropout and hidden else None
+        self.dropout = Dropout(dropout, rngs=rngs) if dropout and hidden else None
         self.output = linear(sizes[-1], num_out, dtype=dtype, rngs=rngs) if num_out else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -95,7 +96,7 @@ class MLP(nnx.Module):
     ) -> None:
         if list(sizes) != [0] and (len(sizes) < 2 or min(sizes) < 1):
             raise InputError(f"An MLP needs an input and layers of width 1 or more; got {sizes}.")
-        _check_dropout(dropout)
+        check_dropout(dropout)
         self.dropout = dropout
         self.dtype = jnp.dtype(dtype)
         self.layers = nnx.List(
@@ -122,11 +123,6 @@ class MLP(nnx.Module):
                 kept = jax.random.bernoulli(key, 1 - self.dropout, x.shape)
                 x = jnp.where(kept, x / (1 - self.dropout), 0)
         return last(x)
-
-
-def _check_dropout(dropout: float) -> None:
-    if not 0 <= dropout < 1:
-        raise InputError(f"dropout must be at least 0 and below 1; got {dropout}.")
 
 
 def check_positive(**counts: int) -> None:

@@ -13,12 +13,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import polars as pl
 
 from recjax.data import hashing
 from recjax.data.block import Block
 from recjax.data.parser.layout import ParsedLayout
 from recjax.data.schema import MAX_VOCABULARY_SIZE, Schema, SparseColumn
+from recjax.deferred import pl
 
 MAX_ROWS = 32
 """For more rows Arrow is faster."""

@@ -157,3 +157,12 @@ def gather_texts(text: str) -> list[str]:
     sizes = multihost_utils.process_allgather(np.int32(len(data)))
     rows = multihost_utils.process_allgather(np.pad(data, (0, max(sizes) + 1 - len(data))))
     return [row[:size].tobytes().decode() for row, size in zip(rows, sizes, strict=True)]
+
+
+def coordinator_client() -> Any:
+    """Returns the client of JAX's key-value store, or `None` on one host."""
+    if jax.process_count() == 1:
+        return None
+    from orbax.checkpoint import multihost  # JAX has no public way to it.
+
+    return multihost.get_jax_distributed_client()

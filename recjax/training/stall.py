@@ -8,7 +8,8 @@ import time
 from typing import Self
 
 import jax
-import orbax.checkpoint as ocp
+
+from recjax.sharding.hosts import coordinator_client
 
 STALL_STATUS = 3
 _KEY = "recjax/progress"
@@ -25,7 +26,7 @@ class StallWatch:
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s, self._doing = timeout_s, "starting"
         self._told, self._heard = -1.0, ""
-        self._done = threading.Event()
+        self._done, self._client = threading.Event(), coordinator_client()
         self.tick()
 
     def tick(self) -> None:
@@ -54,7 +55,7 @@ class StallWatch:
                 self._share()
 
     def _share(self) -> None:
-        client = ocp.multihost.get_jax_distributed_client()
+        client = self._client
         if self._told != self._own_progress:
             self._told = self._own_progress
             self._heard = f"{jax.process_index()} {self._told}"

@@ -149,7 +149,14 @@ class Blueprint:
         if abstract:
             state = TrainState(embed, *nnx.clone(self._abstract_parts))
         else:  # Split, so that weights that are tied stay so.
-            create = jax.jit(lambda: nnx.split(self.dense_parts()), out_shardings=everywhere)
+            # It runs once, so LLVM's higher levels would cost far more time than they save.
+            is_cpu = embed.mesh.devices.flat[0].platform == "cpu"
+            hurry = is_cpu and not jax.config.read("jax_disable_most_optimizations")
+            create = jax.jit(
+                lambda: nnx.split(self.dense_parts()),
+                out_shardings=everywhere,
+                compiler_options={"xla_backend_optimization_level": 1} if hurry else None,
+            )
             state = TrainState(embed, *nnx.merge(*create()))
         for variable in variables_of(state):
             value = variable.get_value()

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from recjax.config.run import RunConfig
+from recjax.config.run import RunConfig, TrainConfig
 from recjax.data import Batch, Transform
 from recjax.embeddings.kernels.sparsecore import compiler_options
 from recjax.pipeline.pipeline import Pipeline
@@ -28,9 +28,11 @@ _MAX_GROUP_SIZE = 16
 _MAX_GROUP_ROWS = 8192
 
 
-def _options(device: jax.Device, local_batch_size: int) -> dict[str, str]:
-    if device.platform == "cpu" and local_batch_size >= 8192 and jax.__version_info__ < (0, 11):
-        # This JAX's default matrix library is slower than Eigen on so many rows.
+def _options(mesh: jax.sharding.Mesh, train: TrainConfig) -> dict[str, str]:
+    # The default matrix library of JAX 0.10 is slower than Eigen on so many rows.
+    is_slow = train.batch_size // mesh.size >= 8192 and jax.__version_info__ < (0, 11)
+    device = mesh.devices.flat[0]
+    if device.platform == "cpu" and (is_slow or train.cpu_matmul == "eigen"):
         return {"xla_cpu_experimental_ynn_fusion_type": ""}
     return compiler_options(device)
 
@@ -177,8 +179,7 @@ class CompiledSteps:
 
         everywhere = replicated_sharding(self._mesh)
         shardings = [variable.get_raw_value().sharding for variable in self._variables]
-        options = _options(self._mesh.devices.flat[0], config.train.batch_size // self._mesh.size)
-        jit = functools.partial(jax.jit, compiler_options=options)
+        jit = functools.partial(jax.jit, compiler_options=_options(self._mesh, config.train))
         self._train, self._train_group = (
             jit(function, donate_argnums=0, out_shardings=(shardings, everywhere))
             for function in (train_step, train_steps)

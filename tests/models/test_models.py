@@ -250,6 +250,7 @@ def test_a_tower_drops_units_and_uses_the_batchs_statistics_only_in_training():
     result = np.asarray(run(module, DENSE))
     np.testing.assert_allclose(result[result > 0], 2 * kept[result > 0], atol=1e-5)
     assert 0.35 < (result > 0).sum() / (kept > 0).sum() < 0.65
+    assert ((np.asarray(run(module, DENSE)) > 0) != (result > 0)).any()
 
 
 @pytest.mark.parametrize("kind", [k for k, name in MODELS.items() if "sequential" not in name])

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import polars as pl
 
 from recjax.data import hashing
 from recjax.data.block import Slot
@@ -19,6 +18,7 @@ from recjax.data.preprocessing.spill import Spill, runs
 from recjax.data.preprocessing.split import Placed
 from recjax.data.preprocessing.workers import Workers
 from recjax.data.schema import MAX_VOCABULARY_SIZE, SparseColumn
+from recjax.deferred import pl
 from recjax.errors import InputError
 
 

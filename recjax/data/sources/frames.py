@@ -1,5 +1,7 @@
 """Rows that are already in memory: Polars, pandas and Arrow tables, and dicts."""
 
+from __future__ import annotations
+
 import datetime
 import decimal
 import functools
@@ -8,12 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
 
 from recjax.data.sources import columns, lists
 from recjax.data.sources.chunk import Chunk, Piece, Request, by_row
 from recjax.data.values import TEXT
+from recjax.deferred import pl
 from recjax.errors import InputError, suggest
 
 _WHERE = "The input"

@@ -1,15 +1,17 @@
 """Lists that were saved as text, and ids that come with their weights."""
 
+from __future__ import annotations
+
 import ast
 import json
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from recjax.data import spellings, values
 from recjax.data.sources.chunk import WEIGHTS, Request, warn_once
+from recjax.deferred import pl
 from recjax.errors import InputError
 
 PAIR = ["key", "value"]

@@ -1,12 +1,13 @@
 """CSV, TSV and JSON lines: opens such a file, and parses its rows."""
 
+from __future__ import annotations
+
 import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
 
 from recjax.data import digits
@@ -15,6 +16,7 @@ from recjax.data.sources.chunk import Chunk, File, Piece, Request
 from recjax.data.sources.lines import decimal_marks, fields, json_lines, spans
 from recjax.data.sources.lines.header import Top
 from recjax.data.sources.lines.spans import Header, Lines, Origin, Span
+from recjax.deferred import pl
 from recjax.errors import InputError
 
 _TOP_LINES = 200

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
 
+from recjax.deferred import sparse
 from recjax.embeddings.kernels.entries import bag_of_column
 from recjax.embeddings.kernels.interface import Kernel, Workload
 from recjax.embeddings.kernels.sparsecore import compiler_options
@@ -94,7 +94,7 @@ def _make_problem(workload: Workload, distribution: str) -> _Problem:
 
     samples, columns = np.nonzero(ids >= 0)
     bags = samples * len(workload.bag_sizes) + bag_of_column(workload.bag_sizes)[columns]
-    pooling = scipy.sparse.csr_array(
+    pooling = sparse.csr_array(
         (weights[samples, columns], (bags, ids[samples, columns])), (grads.size // dim, num_rows)
     )
     old = [

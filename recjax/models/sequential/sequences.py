@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from recjax.embeddings.initial_values import mix
-from recjax.errors import InputError
+from recjax.models.dropout import check_dropout, dropped
 
 QUERIES_AT_ONCE = 256
 """Attention takes so many places at a time, so its memory grows in step with the length."""
@@ -73,8 +72,7 @@ class Encoder(nnx.Module):
     blocks: nnx.List
 
     def __init__(self, length: int, dim: int, dropout: float, rngs: nnx.Rngs) -> None:
-        if not 0 <= dropout < 1:
-            raise InputError(f"dropout must be at least 0 and below 1; got {dropout}.")
+        check_dropout(dropout)
         self.dropout = dropout
         self.positions = nnx.Param(nnx.initializers.xavier_normal()(rngs.params(), (length, dim)))
 
@@ -91,7 +89,7 @@ class Encoder(nnx.Module):
 
 
 class Dropout:
-    """Drops by a hash of each number's place, which on a CPU is far faster than JAX's own bits."""
+    """Drops with a new mask at each call, or without a key not at all."""
 
     def __init__(self, rate: float, key: jax.Array | None) -> None:
         self._rate, self._key, self._num_calls = rate, key, 0
@@ -100,15 +98,7 @@ class Dropout:
         if not self._rate or self._key is None:
             return x
         self._num_calls += 1
-        kept = random_words(jax.random.fold_in(self._key, self._num_calls), x.shape)
-        return jnp.where(kept >= np.uint32(self._rate * 2**32), x / (1 - self._rate), 0)
-
-
-def random_words(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Returns `uint32` noise. A row's does not depend on the number of rows."""
-    a, b = jax.random.bits(key, (2,), jnp.uint32)
-    places = jnp.arange(np.prod(shape), dtype=jnp.uint32).reshape(shape)
-    return mix(mix(places ^ a) + b)
+        return dropped(x, self._rate, jax.random.fold_in(self._key, self._num_calls))
 
 
 def layer_norm(x: jax.Array, epsilon: float) -> jax.Array:

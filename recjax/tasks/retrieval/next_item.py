@@ -16,7 +16,8 @@ from recjax.embeddings.bags import Array, Bags, as_bags
 from recjax.embeddings.search import NO_ITEM
 from recjax.embeddings.specs import FeatureSpec
 from recjax.errors import InputError
-from recjax.models.sequential.sequences import Encoder, Sequences, random_words
+from recjax.models.dropout import random_words
+from recjax.models.sequential.sequences import Encoder, Sequences
 from recjax.tasks.draw import Draw
 from recjax.tasks.model_config import ModelConfig
 from recjax.tasks.retrieval import softmax

@@ -10,9 +10,9 @@ from typing import Self
 
 import numpy as np
 import pydantic
-from scipy import special
 
 from recjax.data import hashing
+from recjax.deferred import special
 from recjax.storage import Format, Path
 from recjax.tasks.metrics import Goal
 from recjax.tasks.task import Metric, Rows

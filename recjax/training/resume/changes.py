@@ -22,6 +22,7 @@ _HARMLESS = (
     "train.epochs",
     "train.log_every",
     "train.microbatches",
+    "train.cpu_matmul",
     "embeddings.kernel",
     "embeddings.cache_fraction",
     "embeddings.offload_dir",

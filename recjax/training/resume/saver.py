@@ -18,8 +18,8 @@ from recjax.training.state import Blueprint, TrainState
 class Saver:
     """Writes checkpoints to a folder, one at a time. All hosts must make the same calls.
 
-    Training waits only while the state is copied to host memory. Older checkpoints are removed
-    once the new one is committed, and leaving the `with` block waits for both.
+    By default training waits only while the state is copied to host memory. Older checkpoints are
+    removed once the new one is committed, and leaving the `with` block waits for both.
     """
 
     def __init__(self, path: Path, blueprint: Blueprint, transform: Transform | None) -> None:
@@ -51,9 +51,12 @@ class Saver:
             progress=progress,
         )
         objects = state.embed, state.row_optimizer, dense_of(state)
-        snapshot = Snapshot(*objects, run=description.to_run(), is_final=is_final)
+        waits = not self._blueprint.config.checkpoint.background
+        snapshot = Snapshot(*objects, run=description.to_run(), is_final=is_final or waits)
         best_step = progress.best.step if progress.best else None
         self._pending = self._writer.submit(self._write, snapshot, best_step)
+        if waits:
+            self.wait()
 
     def check(self) -> None:
         """Raises the error of a save that has failed, and does not wait.

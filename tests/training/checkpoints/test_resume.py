@@ -10,6 +10,7 @@ import signal
 
 import pytest
 
+from recjax.checkpoints import table_files
 from recjax.checkpoints.manifest import Manifest
 from recjax.config.loading import config_to_dict
 from recjax.data import prepare
@@ -51,6 +52,12 @@ def test_a_finished_run_gives_its_result_again(finished, copied):
     assert (copied / "metrics.jsonl").read_text() == lines
     assert names_in(copied) == ["16", "20"]
     assert not (copied / "running.json").exists()
+
+
+def test_saves_that_wait_copy_no_table_and_hold_the_same(finished, tmp_path, monkeypatch):
+    monkeypatch.delattr(table_files, "copy_to_host")
+    train(tiny("checkpoint.background=false"), "synthetic", tmp_path)
+    assert_same_model(contents(tmp_path, 16), contents(finished[0], 16))
 
 
 @pytest.mark.slow

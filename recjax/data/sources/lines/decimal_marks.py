@@ -1,10 +1,11 @@
 """Numbers in text files from places that write 1.234,5 for 1234.5."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
-import polars as pl
-
 from recjax.data.schema import Schema
+from recjax.deferred import pl
 from recjax.errors import InputError
 
 _GROUPED = r"^\s*[+-]?[1-9][0-9]{0,2}(\.[0-9]{3})+(,[0-9]*)?\s*$"

@@ -4,12 +4,15 @@ The CSV readers of Arrow and Polars know one of those forms at a time, take a sp
 for text, and let a stray quote swallow rows. So Polars is given the grammar instead.
 """
 
+from __future__ import annotations
+
 import functools
 import re
 from typing import NamedTuple
 
 import numpy as np
-import polars as pl
+
+from recjax.deferred import pl
 
 STAND_IN = "\x1f"
 """Takes the place of a delimiter that is longer than a byte."""
@@ -33,7 +36,7 @@ class Rows(NamedTuple):
     malformed: pl.Series
     lines: pl.Series
 
-    def filter(self, mask: pl.Series) -> "Rows":
+    def filter(self, mask: pl.Series) -> Rows:
         return Rows(*(series.filter(mask) for series in self))
 
 

@@ -1,16 +1,18 @@
 """Parses rows that are JSON objects, one a line. A row may leave out what it has no value for."""
 
+from __future__ import annotations
+
 import json
 import re
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
 
 from recjax.data.sources import frames, lists
 from recjax.data.sources.chunk import Chunk, Request
 from recjax.data.sources.lines.spans import Lines
 from recjax.data.values import TEXT
+from recjax.deferred import pl
 
 _SAMPLED_ROWS = 1000
 
