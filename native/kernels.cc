@@ -1,7 +1,9 @@
 // The XLA handlers of the `cpu` back end: they check shapes and share the work among threads.
 #include <algorithm>
+#include <cstring>
 #include <iterator>
 #include <numeric>
+#include <vector>
 
 #include "export.h"
 #include "pages.h"
@@ -15,6 +17,8 @@ namespace {
 
 namespace ffi = xla::ffi;
 using Matrix = ffi::BufferR2<ffi::F32>;
+using Table = ffi::AnyBuffer;  // A matrix of float32 or bfloat16.
+using Words = ffi::BufferR2<ffi::U32>;
 using Ids = ffi::BufferR2<ffi::S32>;
 using Vectors = ffi::BufferR3<ffi::F32>;
 using BagSizes = ffi::Span<const int32_t>;
@@ -28,16 +32,52 @@ constexpr size_t kFreshBytes = size_t{32} << 20;
 // Steps that pool less than this are too short to be worth a look at their block.
 constexpr size_t kLargeLookupBytes = size_t{2} << 20;
 
+// From this mean size of a bag on, `Square`s save more than they cost.
+constexpr int64_t kLongBag = 4;
+
 int64_t CountRowTasks(ffi::ThreadPool& pool, int64_t num_ids, int64_t dim) {
   return CountTasks(pool, num_ids * ((dim + 15) / 16), kLinesPerTask);
 }
 
-bool HasShape(const Matrix& array, int64_t num_rows, int64_t dim) {
+template <typename Array>
+bool HasShape(const Array& array, int64_t num_rows, int64_t dim) {
   return array.dimensions()[0] == num_rows && array.dimensions()[1] == dim;
 }
 
-ffi::ErrorOr<Bags> ReadBags(const Matrix& table, const Ids& ids, const Matrix& weights,
+bool IsHalf(const Table& table) { return table.element_type() == ffi::BF16; }
+
+bool IsTable(const Table& table) {
+  return table.dimensions().size() == 2 && (IsHalf(table) || table.element_type() == ffi::F32);
+}
+
+template <typename Value>
+Value* RowsOf(const Table& table) {
+  return static_cast<Value*>(table.untyped_data());
+}
+
+constexpr char kNoTable[] = "a table must be a matrix of float32 or bfloat16";
+
+// The arguments from `first` on are the fields of `Rounding` in recjax/embeddings/rounding.py.
+ffi::ErrorOr<Rounding> ReadRounding(const Table& table, ffi::RemainingArgs args, size_t first) {
+  const auto salt = args.get<ffi::BufferR0<ffi::U32>>(first);
+  const auto pieces = args.get<Words>(first + 1), multipliers = args.get<Words>(first + 2);
+  const auto tags = args.get<Matrix>(first + 3);
+  const int64_t count = pieces.has_value() ? pieces->dimensions()[1] : 0;
+  const bool has_tags = args.size() > first + 3;
+  if (salt.has_error() || count == 0 || pieces->dimensions()[0] != 3 || multipliers.has_error() ||
+      !HasShape(*multipliers, count, table.dimensions()[1]) ||
+      (has_tags && (tags.has_error() || !HasShape(*tags, table.dimensions()[0], 1)))) {
+    return ffi::Unexpected(
+        ffi::Error::InvalidArgument("the rounding is missing or does not match the table"));
+  }
+  const uint32_t* words = pieces->typed_data();
+  return Rounding{*salt->typed_data(), count, words, words + count, words + 2 * count,
+                  multipliers->typed_data(), has_tags ? tags->typed_data() : nullptr};
+}
+
+ffi::ErrorOr<Bags> ReadBags(const Table& table, const Ids& ids, const Matrix& weights,
                             const Vectors& vectors, BagSizes sizes) {
+  if (!IsTable(table)) return ffi::Unexpected(ffi::Error::InvalidArgument(kNoTable));
   const int64_t num_samples = ids.dimensions()[0], num_columns = ids.dimensions()[1];
   const int64_t num_bags = sizes.size();
   const auto shape = vectors.dimensions();
@@ -57,7 +97,7 @@ ffi::ErrorOr<Bags> ReadBags(const Matrix& table, const Ids& ids, const Matrix& w
               num_columns,      num_bags,             num_rows};
 }
 
-ffi::Error RunLookup(ffi::ThreadPool pool, Matrix table, Ids ids, Matrix weights,
+ffi::Error RunLookup(ffi::ThreadPool pool, Table table, Ids ids, Matrix weights,
                      ffi::Result<Vectors> pooled, BagSizes sizes) {
   const ffi::ErrorOr<Bags> bags = ReadBags(table, ids, weights, *pooled, sizes);
   if (bags.has_error()) return bags.error();
@@ -67,16 +107,20 @@ ffi::Error RunLookup(ffi::ThreadPool pool, Matrix table, Ids ids, Matrix weights
   const int64_t dim = table.dimensions()[1];
   const int64_t num_tasks = CountRowTasks(pool, bags->num_ids(), dim);
   ParallelFor(pool, num_tasks, [&](int64_t task) {
-    PoolSamples(*bags, table.typed_data(), dim, bags->num_samples * task / num_tasks,
-                bags->num_samples * (task + 1) / num_tasks, pooled->typed_data());
+    const auto pool_from = [&](const auto* rows) {
+      PoolSamples(*bags, rows, dim, bags->num_samples * task / num_tasks,
+                  bags->num_samples * (task + 1) / num_tasks, pooled->typed_data());
+    };
+    IsHalf(table) ? pool_from(RowsOf<Half>(table)) : pool_from(RowsOf<float>(table));
   });
   return ffi::Error::Success();
 }
 
 // The table and its state are read through the results, which alias the remaining arguments.
+// After those come the arrays that a bfloat16 table is rounded with.
 ffi::Error RunUpdate(ffi::ThreadPool pool, Ids ids, Matrix weights, Vectors grads,
-                     ffi::BufferR1<ffi::F32> coefficients, ffi::RemainingArgs,
-                     ffi::Result<Matrix> table, ffi::RemainingRets state, BagSizes sizes,
+                     ffi::BufferR1<ffi::F32> coefficients, ffi::RemainingArgs others,
+                     ffi::Result<Table> table, ffi::RemainingRets state, BagSizes sizes,
                      int32_t rule) {
   const ffi::ErrorOr<Bags> bags = ReadBags(*table, ids, weights, grads, sizes);
   if (bags.has_error()) return bags.error();
@@ -90,7 +134,7 @@ ffi::Error RunUpdate(ffi::ThreadPool pool, Ids ids, Matrix weights, Vectors grad
     return ffi::Error::InvalidArgument("the state or the coefficients are not this rule's");
   }
   const float* numbers = coefficients.typed_data();
-  Update update{static_cast<Rule>(rule), dim, table->typed_data(), {}, grads.typed_data(), {},
+  Update update{static_cast<Rule>(rule), dim, {}, grads.typed_data(), {},
                 regularised, regularised ? numbers[num_own] : 0,
                 regularised ? numbers[num_own + 1] : 0};
   std::copy_n(numbers, num_own, update.coefficients);
@@ -102,6 +146,21 @@ ffi::Error RunUpdate(ffi::ThreadPool pool, Ids ids, Matrix weights, Vectors grad
     }
     update.state[i] = (*array)->typed_data();
   }
+  const auto rounding = IsHalf(*table) ? ReadRounding(*table, others, 1 + num_states)
+                                       : ffi::ErrorOr<Rounding>(Rounding{});
+  if (rounding.has_error()) return rounding.error();
+
+  std::vector<Square> squares;
+  if (update.rule == Rule::kRowwiseAdagrad && !regularised &&
+      bags->num_columns >= kLongBag * bags->num_bags) {
+    squares.resize(bags->num_samples * bags->num_bags);
+    update.squares = squares.data();
+    const int64_t num_tasks = CountRowTasks(pool, squares.size(), dim);
+    ParallelFor(pool, num_tasks, [&](int64_t task) {
+      SquareBags(*bags, update.grads, dim, bags->num_samples * task / num_tasks,
+                 bags->num_samples * (task + 1) / num_tasks, squares.data());
+    });
+  }
 
   const SortedEntries sorted = SortEntries(pool, *bags);
   const Entry *begin = sorted.entries.get(), *end = begin + sorted.size;
@@ -112,19 +171,28 @@ ffi::Error RunUpdate(ffi::ThreadPool pool, Ids ids, Matrix weights, Vectors grad
     if (cut == end) return end;
     return std::partition_point(begin, cut, [&](const Entry& entry) { return entry.id < cut->id; });
   };
-  ParallelFor(pool, num_tasks,
-              [&](int64_t task) { UpdateRows(update, start_of(task), start_of(task + 1)); });
+  ParallelFor(pool, num_tasks, [&](int64_t task) {
+    const Entry *first = start_of(task), *stop = start_of(task + 1);
+    if (IsHalf(*table)) return UpdateRows(update, RowsOf<Half>(*table), *rounding, first, stop);
+    UpdateRows(update, RowsOf<float>(*table), first, stop);
+  });
   return ffi::Error::Success();
 }
 
 // A table must ask for huge pages before its first write; moving onto them later takes seconds.
-ffi::Error RunFill(ffi::ThreadPool pool, ffi::Result<Matrix> array, float value) {
-  float* data = array->typed_data();
+ffi::Error RunFill(ffi::ThreadPool pool, ffi::Result<Table> array, float value) {
+  if (!IsTable(*array)) return ffi::Error::InvalidArgument(kNoTable);
+  uint32_t bits;
+  std::memcpy(&bits, &value, sizeof bits);
   const int64_t size = array->element_count();
   const int64_t num_tasks = CountTasks(pool, size / 16, kLinesPerTask);
-  AdviseHugePages(data, array->size_bytes());
+  AdviseHugePages(array->untyped_data(), array->size_bytes());
   ParallelFor(pool, num_tasks, [&](int64_t task) {
-    std::fill(data + size * task / num_tasks, data + size * (task + 1) / num_tasks, value);
+    const auto fill = [&](auto* data, auto with) {
+      std::fill(data + size * task / num_tasks, data + size * (task + 1) / num_tasks, with);
+    };
+    IsHalf(*array) ? fill(RowsOf<Half>(*array), static_cast<Half>(bits >> 16))
+                   : fill(RowsOf<float>(*array), value);
   });
   return ffi::Error::Success();
 }
@@ -145,7 +213,7 @@ RECJAX_EXPORT XLA_FFI_Error* recjax_fill(XLA_FFI_CallFrame* frame) {
   static const auto* handler =
       ffi::Ffi::Bind()
           .Ctx<ffi::ThreadPool>()
-          .Ret<Matrix>()
+          .Ret<Table>()
           .Attr<float>("value")
           .To([](auto... args) { return ReportingOutOfMemory<RunFill>(args...); })
           .release();
@@ -156,7 +224,7 @@ RECJAX_EXPORT XLA_FFI_Error* recjax_lookup(XLA_FFI_CallFrame* frame) {
   static const auto* handler =
       ffi::Ffi::Bind()
           .Ctx<ffi::ThreadPool>()
-          .Arg<Matrix>()
+          .Arg<Table>()
           .Arg<Ids>()
           .Arg<Matrix>()
           .Ret<Vectors>()
@@ -175,7 +243,7 @@ RECJAX_EXPORT XLA_FFI_Error* recjax_update(XLA_FFI_CallFrame* frame) {
           .Arg<Vectors>()
           .Arg<ffi::BufferR1<ffi::F32>>()
           .RemainingArgs()
-          .Ret<Matrix>()
+          .Ret<Table>()
           .RemainingRets()
           .Attr<BagSizes>("bag_sizes")
           .Attr<int32_t>("rule")

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <type_traits>
 #include <vector>
 
@@ -12,9 +13,10 @@
 namespace recjax {
 namespace {
 
-constexpr int64_t kLineFloats = 16;
+constexpr int64_t kLineBytes = 64;
 constexpr int64_t kLinesAhead = 64;
-constexpr int kIntoL2 = 2;  // A prefetch's locality; it measured a tenth faster than the default.
+// A prefetch's locality. For rows from memory, the second measured a tenth faster.
+constexpr int kIntoL1 = 3, kIntoL2 = 2;
 
 // A width is an int64_t, or one of these if it is known at compile time.
 template <int64_t kDim>
@@ -62,13 +64,32 @@ struct RowBuffer<int64_t> : std::vector<float> {
   using std::vector<float>::vector;
 };
 
-inline int64_t RowsAhead(int64_t dim) {
-  return std::max<int64_t>(2, kLinesAhead * kLineFloats / std::max(dim, 2 * kLineFloats));
+template <typename Value>
+int64_t RowsAhead(const Value*, int64_t dim) {
+  const int64_t row_bytes = dim * sizeof(Value);
+  return std::max<int64_t>(2, kLinesAhead * kLineBytes / std::max(row_bytes, 2 * kLineBytes));
 }
 
-RECJAX_INLINE inline void Prefetch(const float* row, int64_t dim) {
-  for (int64_t d = 0; d < dim; d += kLineFloats) __builtin_prefetch(row + d, 0, kIntoL2);
-  if (dim % kLineFloats && kLineFloats % dim) __builtin_prefetch(row + dim - 1, 0, kIntoL2);
+template <int kLocality = kIntoL2, typename Value>
+RECJAX_INLINE inline void Prefetch(const Value* row, int64_t dim) {
+  constexpr int64_t kLine = kLineBytes / sizeof(Value);
+  for (int64_t d = 0; d < dim; d += kLine) __builtin_prefetch(row + d, 0, kLocality);
+  if (dim % kLine && kLine % dim) __builtin_prefetch(row + dim - 1, 0, kLocality);
+}
+
+template <typename To, typename From>
+RECJAX_INLINE inline To BitCast(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+RECJAX_INLINE inline float Widen(float value) { return value; }
+RECJAX_INLINE inline float Widen(Half value) { return BitCast<float>(uint32_t{value} << 16); }
+
+// Noise could carry a NaN's bits over into those of a zero.
+RECJAX_INLINE inline Half Narrow(float value, uint32_t noise) {
+  return (BitCast<uint32_t>(value) + (value == value ? noise : 0)) >> 16;
 }
 
 RECJAX_INLINE inline void Clear(float* sum, int64_t dim) {
@@ -76,9 +97,10 @@ RECJAX_INLINE inline void Clear(float* sum, int64_t dim) {
   for (int64_t d = 0; d < dim; ++d) sum[d] = 0;
 }
 
-RECJAX_INLINE inline void AddScaled(float* sum, const float* row, float weight, int64_t dim) {
+template <typename Value>
+RECJAX_INLINE inline void AddScaled(float* sum, const Value* row, float weight, int64_t dim) {
 #pragma omp simd
-  for (int64_t d = 0; d < dim; ++d) sum[d] += weight * row[d];
+  for (int64_t d = 0; d < dim; ++d) sum[d] += weight * Widen(row[d]);
 }
 
 RECJAX_INLINE inline float MeanSquare(const float* g, int64_t dim) {
@@ -94,9 +116,10 @@ RECJAX_INLINE inline float MeanSquare(const float* g, int64_t dim) {
   return sum / dim;
 }
 
-// The `update` methods of recjax/embeddings/rules.py, which documents them.
-RECJAX_INLINE inline void ApplyRule(const Update& u, int64_t id, float* g, int64_t dim) {
-  float* w = u.table + id * dim;
+// The `update` methods of recjax/embeddings/rules.py, which documents them. `square` is that of
+// `g`, or null.
+RECJAX_INLINE inline void ApplyRule(const Update& u, int64_t id, float* w, float* g,
+                                    const Square* square, int64_t dim) {
   if (u.regularised) {
     const float l2 = u.l2, shrinkage = u.rule == Rule::kEveryRowAdam ? 0 : u.shrinkage;
 #pragma omp simd
@@ -121,7 +144,7 @@ RECJAX_INLINE inline void ApplyRule(const Update& u, int64_t id, float* g, int64
     }
     case Rule::kRowwiseAdagrad: {
       const float rate = u.coefficients[0], eps = u.coefficients[1];
-      const float s = u.state[0][id] += MeanSquare(g, dim);
+      const float s = u.state[0][id] += square ? square->mean : MeanSquare(g, dim);
       return AddScaled(w, g, -rate / (std::sqrt(s) + eps), dim);
     }
     case Rule::kAdam: {
@@ -166,23 +189,110 @@ RECJAX_INLINE inline void ApplyRule(const Update& u, int64_t id, float* g, int64
   }
 }
 
-RECJAX_INLINE inline void PrefetchEntry(const Update& u, const Entry& entry, int64_t dim) {
-  Prefetch(u.grads + entry.bag * dim, dim);
-  Prefetch(u.table + entry.id * dim, dim);
-  if (u.rule == Rule::kRowwiseAdagrad) return Prefetch(u.state[0] + entry.id, 1);
-  if (u.state[0]) Prefetch(u.state[0] + entry.id * dim, dim);
-  if (u.state[1]) Prefetch(u.state[1] + entry.id * dim, dim);
+RECJAX_INLINE inline void PrefetchState(const Update& u, uint32_t id, int64_t dim) {
+  if (u.rule == Rule::kSgd) return;
+  if (u.rule == Rule::kRowwiseAdagrad) return Prefetch(u.state[0] + id, 1);
+  Prefetch(u.state[0] + id * dim, dim);
+  if (u.state[1]) Prefetch(u.state[1] + id * dim, dim);
 }
 
-}  // namespace
+// The two kinds of table. `Change` takes ascending ids, and calls `change` on the row's floats.
+struct FloatRows {
+  float* table;
 
-void PoolSamples(const Bags& bags, const float* table, int64_t dim, int64_t begin, int64_t end,
-                 float* pooled) {
+  RECJAX_INLINE void PrefetchRow(uint32_t id, int64_t dim) const {
+    Prefetch(table + id * dim, dim);
+  }
+
+  template <typename Function>
+  RECJAX_INLINE void Change(uint32_t id, int64_t dim, float*, Function change) {
+    change(table + id * dim);
+  }
+};
+
+struct HalfRows {
+  Half* table;
+  Rounding rounding;
+  int64_t piece = 0;
+
+  RECJAX_INLINE void PrefetchRow(uint32_t id, int64_t dim) const {
+    Prefetch(table + id * dim, dim);
+    if (rounding.tags) Prefetch(rounding.tags + id, 1);
+  }
+
+  template <typename Function>
+  RECJAX_INLINE void Change(uint32_t id, int64_t dim, float* w, Function change) {
+    piece = rounding.Advance(piece, id);
+    const uint32_t word = rounding.Word(piece, id);
+    const uint32_t* multipliers = rounding.multipliers + piece * dim;
+    Half* row = table + id * dim;
+#pragma omp simd
+    for (int64_t d = 0; d < dim; ++d) w[d] = Widen(row[d]);
+    change(w);
+#pragma omp simd
+    for (int64_t d = 0; d < dim; ++d) row[d] = Narrow(w[d], word * multipliers[d] >> 16);
+  }
+};
+
+template <typename Rows, typename Dim>
+RECJAX_INLINE inline void UpdateEach(const Update u, Rows rows, Dim dim, const Entry* entry,
+                                     const Entry* end) {
+  RowBuffer<Dim> sum_buffer(dim), row_buffer(dim);
+  float* sum = sum_buffer.data();
+  const int64_t ahead = RowsAhead(u.grads, dim);
+  while (entry < end) {
+    const Entry* first = entry;
+    const uint32_t id = entry->id;
+    Clear(sum, dim);
+    do {
+      if (end - entry > ahead) {
+        const uint32_t later = entry[ahead].id, bag = entry[ahead / 2].bag;
+        rows.PrefetchRow(later, dim);
+        PrefetchState(u, later, dim);
+        Prefetch<kIntoL1>(u.grads + bag * dim, dim);
+        if (u.squares) __builtin_prefetch(u.squares + bag);
+      }
+      AddScaled(sum, u.grads + entry->bag * dim, entry->weight, dim);
+    } while (++entry < end && entry->id == id);
+    const Square* square = u.squares && entry == first + 1 ? u.squares + first->bag : nullptr;
+    if (square && square->weight != first->weight) square = nullptr;
+    rows.Change(id, dim, row_buffer.data(),
+                [&](float* w) RECJAX_INLINE { ApplyRule(u, id, w, sum, square, dim); });
+  }
+}
+
+// With its rule known at compile time, the loop keeps a row and its gradient in registers.
+template <Rule kRule, typename Rows>
+void UpdateBy(const Update& update, Rows rows, const Entry* begin, const Entry* end) {
+  Specialise(update.dim, [=](auto dim) RECJAX_INLINE {
+    Update u = update;
+    u.rule = kRule;
+    u.regularised = false;
+    if (kRule != Rule::kRowwiseAdagrad) u.squares = nullptr;
+    UpdateEach(u, rows, dim, begin, end);
+  });
+}
+
+template <typename Rows>
+void UpdateAll(const Update& update, Rows rows, const Entry* begin, const Entry* end) {
+  if (!update.regularised && update.rule == Rule::kSgd) {
+    return UpdateBy<Rule::kSgd>(update, rows, begin, end);
+  }
+  if (!update.regularised && update.rule == Rule::kRowwiseAdagrad) {
+    return UpdateBy<Rule::kRowwiseAdagrad>(update, rows, begin, end);
+  }
+  Specialise(update.dim,
+             [=](auto dim) RECJAX_INLINE { UpdateEach(update, rows, dim, begin, end); });
+}
+
+template <typename Value>
+void Pool(const Bags& bags, const Value* table, int64_t dim, int64_t begin, int64_t end,
+          float* pooled) {
   Specialise(dim, [=](auto dim) RECJAX_INLINE {
     RowBuffer<decltype(dim)> buffer(dim);
     float* sum = buffer.data();
     float* out = pooled + begin * bags.num_bags * dim;
-    const int64_t ahead = RowsAhead(dim), last = end * bags.num_columns - 1;
+    const int64_t ahead = RowsAhead(table, dim), last = end * bags.num_columns - 1;
     for (int64_t sample = begin, i = begin * bags.num_columns; sample < end; ++sample) {
       for (int64_t bag = 0; bag < bags.num_bags; ++bag, out += dim) {
         Clear(sum, dim);
@@ -198,21 +308,41 @@ void PoolSamples(const Bags& bags, const float* table, int64_t dim, int64_t begi
   });
 }
 
-void UpdateRows(const Update& update, const Entry* begin, const Entry* end) {
-  Specialise(update.dim, [=](auto dim) RECJAX_INLINE {
+}  // namespace
+
+void PoolSamples(const Bags& bags, const float* table, int64_t dim, int64_t begin, int64_t end,
+                 float* pooled) {
+  Pool(bags, table, dim, begin, end, pooled);
+}
+
+void PoolSamples(const Bags& bags, const Half* table, int64_t dim, int64_t begin, int64_t end,
+                 float* pooled) {
+  Pool(bags, table, dim, begin, end, pooled);
+}
+
+void SquareBags(const Bags& bags, const float* grads, int64_t dim, int64_t begin, int64_t end,
+                Square* squares) {
+  Specialise(dim, [=](auto dim) RECJAX_INLINE {
     RowBuffer<decltype(dim)> buffer(dim);
-    float* sum = buffer.data();
-    const int64_t ahead = RowsAhead(dim);
-    for (const Entry* entry = begin; entry < end;) {
-      const uint32_t id = entry->id;
-      Clear(sum, dim);
-      do {
-        if (end - entry > ahead) PrefetchEntry(update, entry[ahead], dim);
-        AddScaled(sum, update.grads + entry->bag * dim, entry->weight, dim);
-      } while (++entry < end && entry->id == id);
-      ApplyRule(update, id, sum, dim);
+    for (int64_t sample = begin, i = begin * bags.num_columns; sample < end; ++sample) {
+      for (int64_t bag = 0; bag < bags.num_bags; i += bags.sizes[bag++]) {
+        const int64_t row = sample * bags.num_bags + bag;
+        const float weight = bags.sizes[bag] ? bags.weights[i] : 0;
+        Clear(buffer.data(), dim);
+        AddScaled(buffer.data(), grads + row * dim, weight, dim);
+        squares[row] = {weight, MeanSquare(buffer.data(), dim)};
+      }
     }
   });
+}
+
+void UpdateRows(const Update& update, float* table, const Entry* begin, const Entry* end) {
+  UpdateAll(update, FloatRows{table}, begin, end);
+}
+
+void UpdateRows(const Update& update, Half* table, const Rounding& rounding, const Entry* begin,
+                const Entry* end) {
+  UpdateAll(update, HalfRows{table, rounding}, begin, end);
 }
 
 }  // namespace recjax

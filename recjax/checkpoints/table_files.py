@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -28,7 +29,7 @@ _NUM_THREADS = 4
 
 @dataclasses.dataclass(frozen=True)
 class Chunk:
-    """Little-endian `float32[count, width]`: the ids `first_id + stride * i`, from `column` on.
+    """Little-endian `dtype[count, width]`: the ids `first_id + stride * i`, from `column` on.
 
     Attributes:
         state: The name of an optimizer state, or `None` for the rows themselves.
@@ -44,6 +45,7 @@ class Chunk:
     file: str
     offset: int
     crc32: int
+    dtype: str = "float32"
 
     def ids(self) -> np.ndarray:
         return self.first_id + self.stride * np.arange(self.count)
@@ -56,7 +58,8 @@ def stack_arrays(
     stacked = embed.stacks[index]
     yield None, stacked.storage, embed.tables[index]
     names = [spec.name for spec in stacked.rule.state_specs]
-    yield from zip(names, stacked.state_storages, row_optimizer.states[index], strict=True)
+    # A pool's tags, which have no name, follow from its keys.
+    yield from zip(names, stacked.state_storages, row_optimizer.states[index], strict=False)
 
 
 def position_of(shard: jax.Shard, storage: Storage) -> int:
@@ -115,12 +118,13 @@ class Snapshot:
                 ids = range(rank, piece.table.num_rows, len(piece.positions))
                 own = rows[piece.offsets[rank] :][: len(ids)]
                 for start in range(0, len(ids), size):
-                    values = np.ascontiguousarray(own[start : start + size], "<f4")
+                    values = np.ascontiguousarray(own[start : start + size])
                     if not np.isfinite(values).all():
                         raise FloatingPointError(table)
-                    file.write(data := values.data.cast("B"))  # type: ignore[arg-type]
+                    file.write(data := values.view(np.uint8).data.cast("B"))  # type: ignore[arg-type]
                     place = ids[start], ids.step, len(values), piece.start, width
-                    chunks.append(Chunk(table, name, *place, path.name, offset, zlib.crc32(data)))
+                    stamp = offset, zlib.crc32(data), storage.layout.dtype
+                    chunks.append(Chunk(table, name, *place, path.name, *stamp))
                     offset += len(data)
         return chunks
 
@@ -155,12 +159,14 @@ def read_chunks(folder: Path, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, 
 
 
 def _read_chunk(path: Path, chunk: Chunk) -> tuple[Chunk, np.ndarray]:
+    dtype = jnp.dtype(chunk.dtype)
     with path.open() as file:
         file.seek(chunk.offset)
-        data = file.read(4 * chunk.count * chunk.width)
-    if len(data) != 4 * chunk.count * chunk.width or zlib.crc32(data) != chunk.crc32:
+        data = file.read(size := dtype.itemsize * chunk.count * chunk.width)
+    if len(data) != size or zlib.crc32(data) != chunk.crc32:
         raise InputError(f"{path} is damaged: rows of table {chunk.table!r} have changed.")
-    return chunk, np.frombuffer(data, "<f4").reshape(chunk.count, chunk.width)
+    values = np.frombuffer(data, dtype).astype(np.float32, copy=False)
+    return chunk, values.reshape(chunk.count, chunk.width)
 
 
 def _index(folder: Path, host: int) -> Path:

@@ -13,6 +13,7 @@ from recjax.data.schema import SparseColumn
 from recjax.embeddings.rules import SGD
 from recjax.embeddings.specs import Combiner, Eviction, FeatureSpec, TableKind, TableSpec, tables_of
 from recjax.errors import InputError, suggest
+from recjax.sharding.plan import TableDtype
 from recjax.tasks.task import WIDE, DataSpec, Task
 
 
@@ -78,6 +79,8 @@ class EmbeddingsConfig:
         combiner: How a bag's vectors are pooled; `none` keeps them as a sequence.
         init_scale: Rows start uniform within this distance of 0: by default `sqrt(1 / rows)`, or
             0.01 in a hash table.
+        dtype: Of the rows. `bfloat16` halves their bytes in memory and in checkpoints, and rounds
+            each update stochastically. Sums and optimizer state stay `float32`.
         optimizer: By default the run's `[optimizer]`.
         kernel: The code that looks rows up and updates them.
         kind: `hash` keeps every feature's raw keys. A feature with raw keys has a hash table.
@@ -100,6 +103,7 @@ class EmbeddingsConfig:
     dim: PositiveInt = 16
     combiner: Combiner = "sum"
     init_scale: NonNegativeFloat | None = None
+    dtype: TableDtype = "float32"
     optimizer: TableOptimizerConfig | None = None
     kernel: Literal["auto", "xla", "cpu", "pallas_tpu", "pallas_gpu"] = "auto"
     kind: TableKind = "static"
@@ -172,6 +176,7 @@ def feature_specs(
             embedding_dim=settings["dim"],
             optimizer=SGD(0) if settings["frozen"] else rule(settings["optimizer"] or optimizer),
             init_scale=settings["init_scale"],
+            dtype=config.dtype,
         )
         return FeatureSpec(
             name, table, combiner=settings["combiner"], bag_size=feature.bag_size, ids_from=source

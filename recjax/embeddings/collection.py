@@ -148,7 +148,7 @@ class EmbeddingCollection(nnx.Module):
         ]
         # Kernels handle a run of equally long bags in one piece of code.
         uses.sort(key=lambda use: use[0].bag_sizes(use[0].bag_size)[0])
-        rule, layout = uses[0][0].table.optimizer, RowLayout(stack.width, packed)
+        rule, layout = uses[0][0].table.optimizer, RowLayout(stack.width, packed, stack.dtype)
         bags = tuple(
             (i, size) for feature, i in uses for size in feature.bag_sizes(feature.bag_size)
         )
@@ -156,7 +156,7 @@ class EmbeddingCollection(nnx.Module):
         workload = Workload(rule, layout, stack.rows_per_shard, *owner_shape)
         chosen = select_kernel(kernel, workload, self.mesh)
         storage = Storage(stack, layout, self.mesh, huge_pages=chosen.name == "cpu")
-        return StackedTables(self.plan, storage, workload, chosen, tuple(uses))
+        return StackedTables(self.plan, storage, workload, chosen, tuple(uses), self.seed)
 
     def __call__(self, ids: pooling.Ids) -> tuple[dict[str, jax.Array], Route]:
         """Looks up a batch.
@@ -220,7 +220,7 @@ class EmbeddingCollection(nnx.Module):
     def write_rows(self, table: str, rows: ArrayLike, ids: ArrayLike | None = None) -> None:
         """Sets the `[n, dim]` rows at distinct `ids`, by default all. Call it on every host.
 
-        A hash table admits the keys that it lacks.
+        A hash table admits the keys that it lacks. A `bfloat16` table rounds to the nearest.
         """
         self._array(table).write(rows, ids)
 

@@ -5,21 +5,34 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from recjax.sharding.plan import TableDtype
+
 LANES = 128
 SUBLANES = 8
 
 
 @dataclasses.dataclass(frozen=True)
 class RowLayout:
-    """Plain `float32[rows, dim]` storage, or rows packed into lines of 128 lanes.
+    """Plain `[rows, dim]` storage, or rows packed into lines of 128 lanes.
 
     The TPU compiler stores a narrower array transposed and copies all of it for one gather. So a
     packed row is padded to a power of two, or past 128 to a multiple of 128, and row `i` takes
     the `i % rows_per_line`-th stretch of line `i // rows_per_line`. Padding lanes are never read.
+
+    Rows are read as `float32`, and rounded to the nearest `dtype` when they are packed or written.
     """
 
     dim: int
     packed: bool = False
+    dtype: TableDtype = "float32"
+
+    @property
+    def bytes_per_row(self) -> int:
+        return self.padded_dim * jnp.dtype(self.dtype).itemsize
+
+    @property
+    def in_float32(self) -> "RowLayout":
+        return RowLayout(self.dim, self.packed)
 
     @property
     def padded_dim(self) -> int:
@@ -48,7 +61,7 @@ class RowLayout:
         """Returns `[n, dim]` rows in stored form."""
         shape = self.stored_shape(len(rows))
         padding = (0, shape[0] * self.rows_per_line - len(rows)), (0, self.padded_dim - self.dim)
-        return jnp.pad(rows, padding).reshape(shape)
+        return jnp.pad(rows.astype(self.dtype), padding).reshape(shape)
 
     def unpack(self, stored: jax.Array) -> jax.Array:
         """Returns all of `stored` as `[capacity, dim]`."""
@@ -57,6 +70,7 @@ class RowLayout:
     def read(self, stored: jax.Array, ids: jax.Array) -> jax.Array:
         """Returns the rows `[n, dim]` at `int32[n]` ids; an id out of range reads zeros."""
         lines = stored.at[self._lines(stored, ids)].get(mode="fill", fill_value=0)
+        lines = lines.astype(jnp.float32)
         if self.rows_per_line > 1:
             stretches = lines.reshape(len(ids), self.rows_per_line, self.padded_dim)
             lines = jnp.where(self._own_stretch(ids), stretches, 0).sum(axis=1)
@@ -70,7 +84,7 @@ class RowLayout:
         Args:
             ascending: Promises that the ids ascend, with any -1 last, which spares a TPU a sort.
         """
-        lines = jnp.pad(rows, ((0, 0), (0, self.padded_dim - self.dim)))
+        lines = jnp.pad(rows.astype(self.dtype), ((0, 0), (0, self.padded_dim - self.dim)))
         if self.rows_per_line > 1:
             lines = jnp.where(self._own_stretch(ids), lines[:, None, :], 0).reshape(-1, LANES)
         places = stored.at[self._lines(stored, ids)]
@@ -82,7 +96,7 @@ class RowLayout:
         A packed value that is NaN or infinite cannot be overwritten: it becomes NaN.
         """
         if not self.packed:
-            return stored.at[self._lines(stored, ids)].set(rows, mode="drop")
+            return stored.at[self._lines(stored, ids)].set(rows.astype(self.dtype), mode="drop")
         # Distinct rows can share a line, so setting whole lines would lose all but one of them.
         return self.add(self.add(stored, ids, -self.read(stored, ids)), ids, rows)
 

@@ -1,6 +1,7 @@
 """Describes tables to the planner.
 
-It sees hash and offloaded tables as pools: one table of slots for each width and optimizer.
+It sees hash and offloaded tables as pools: one table of slots for each width, optimizer and
+dtype.
 """
 
 import dataclasses
@@ -46,20 +47,21 @@ def table_shapes(
     bag_sizes: dict[str, tuple[int, ...]] = dict.fromkeys(tables, ())
     for feature in features:
         bag_sizes[feature.table.name] += feature.bag_sizes(feature.bag_size)
-    rules = list(dict.fromkeys(table.optimizer for table in tables.values()))
+    groups = list(dict.fromkeys((table.optimizer, table.dtype) for table in tables.values()))
     shapes: list[TableShape] = []
     pools: dict[tuple[int, int, bool], list[TableShape]] = {}
     for name, table in tables.items():
-        layout = RowLayout(table.embedding_dim, needs_packing(platform))
+        layout = RowLayout(table.embedding_dim, needs_packing(platform), table.dtype)
         layouts = layout, *state_layouts(table.optimizer, layout)
         shape = TableShape(
             name,
             table.vocabulary_size,
             table.embedding_dim,
-            bytes_per_row=4 * sum(each.padded_dim for each in layouts),
+            bytes_per_row=sum(each.bytes_per_row for each in layouts),
             bag_sizes=bag_sizes[name],
-            group=rules.index(table.optimizer),
+            group=groups.index((table.optimizer, table.dtype)),
             splittable=type(table.optimizer) in _ELEMENT_WISE_RULES,
+            dtype=table.dtype,
         )
         if table.kind == "hash" or name in offloaded:
             pools.setdefault((shape.width, shape.group, name in offloaded), []).append(shape)
@@ -72,7 +74,8 @@ def table_shapes(
             name=f"{'cache' if is_cache else 'hash'}:pool{index}",
             num_rows=math.ceil(fraction * sum(member.num_rows for member in members)),
             bag_sizes=tuple(size for member in members for size in member.bag_sizes),
-            group=len(rules) + index,
+            group=len(groups) + index,
+            bytes_per_row=members[0].bytes_per_row + 4 * (members[0].dtype == "bfloat16"),  # A tag.
             splittable=False,
             members=tuple(member.name for member in members),
             cache_fraction=fraction,
@@ -113,7 +116,7 @@ def device_features(features: Sequence[FeatureSpec], plan: Plan) -> tuple[Featur
     for shape in (placement.table for placement in plan.placements if placement.table.members):
         num_slots = -(-shape.num_rows // plan.model_size) * plan.model_size
         rule = tables[shape.members[0]].optimizer
-        pool = TableSpec(shape.name, num_slots, shape.width, optimizer=rule)
+        pool = TableSpec(shape.name, num_slots, shape.width, optimizer=rule, dtype=shape.dtype)
         pools |= dict.fromkeys(shape.members, pool)
     return tuple(
         dataclasses.replace(f, table=pools[f.table.name], ids_from=f.slots_key)

@@ -1,6 +1,6 @@
 """The NNX module that holds the rows' optimizer state and updates the tables."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from recjax.embeddings.collection import EmbeddingCollection
 from recjax.embeddings.gradients import RowGradients, check_row_gradients
 from recjax.embeddings.route import Route, join_by_stack
 from recjax.embeddings.rules import is_frozen, scaled
+from recjax.embeddings.stacked import StackedTables
 from recjax.errors import InputError, suggest
 from recjax.sharding.exchange import Exchange, PartialSums, Residuals
 from recjax.sharding.mesh import replicated_sharding
@@ -44,15 +45,9 @@ class RowOptimizer(nnx.Module):
             (), jnp.int32, device=None if abstract else replicated_sharding(embed.mesh)
         )
         self.step = nnx.Variable(step)
-        self.states = nnx.List(
-            nnx.List(
-                RowState(storage.abstract() if abstract else storage.full(spec.initial_value))
-                for spec, storage in zip(stack.rule.state_specs, stack.state_storages, strict=True)
-            )
-            for stack in embed.stacks
-        )
+        self.states = nnx.List(nnx.List(_states(stack, abstract)) for stack in embed.stacks)
         for index, pool in embed.dynamic.pools.items() if embed.dynamic else ():
-            pool.device.variables[1:] = self.states[index]
+            pool.attach(self.states[index])
 
     def update(
         self,
@@ -97,7 +92,9 @@ class RowOptimizer(nnx.Module):
             table, state = embed.tables[index], self.states[index]
             old = table.get_value(), tuple(variable.get_value() for variable in state)
             numbers = scaled(stack.rule, rate_scale).coefficients(step)
-            new_table, new_state = stack.update(exchanges[index], old, gradients[index], numbers)
+            new_table, new_state = stack.update(
+                exchanges[index], old, gradients[index], numbers, step
+            )
             for variable, value in zip((table, *state), (new_table, *new_state), strict=True):
                 variable.set_value(value)
         self.step.set_value(step + 1)
@@ -135,6 +132,12 @@ class RowOptimizer(nnx.Module):
     def _check_owner(self, embed: EmbeddingCollection) -> None:
         if _contents(embed) != self._contents:
             raise InputError("This RowOptimizer was made for another EmbeddingCollection.")
+
+
+def _states(stack: StackedTables, abstract: bool) -> Iterator[RowState]:
+    values = [spec.initial_value for spec in stack.rule.state_specs] + [0.0] * stack.has_tags
+    for value, storage in zip(values, stack.state_storages, strict=True):
+        yield RowState(storage.abstract() if abstract else storage.full(value))
 
 
 def _contents(embed: EmbeddingCollection) -> tuple:

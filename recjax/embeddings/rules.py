@@ -340,5 +340,6 @@ def is_frozen(rule: RowRule) -> bool:
 def state_layouts(rule: RowRule, layout: RowLayout) -> tuple[RowLayout, ...]:
     """Returns the layout of each state array of a table that is stored as `layout`."""
     return tuple(
-        RowLayout(1, layout.packed) if spec.per_row else layout for spec in rule.state_specs
+        RowLayout(1, layout.packed) if spec.per_row else layout.in_float32
+        for spec in rule.state_specs
     )

@@ -1,5 +1,6 @@
 """Tables, and the features that look them up."""
 
+import contextlib
 import dataclasses
 import math
 import numbers
@@ -7,9 +8,12 @@ import operator
 from collections.abc import Collection
 from typing import Literal, get_args
 
+import jax.numpy as jnp
+
 from recjax.embeddings.rule_check import check_rule
 from recjax.embeddings.rules import RowRule
 from recjax.errors import InputError, suggest
+from recjax.sharding.plan import TableDtype
 
 Combiner = Literal["sum", "mean", "sqrtn", "none"]
 TableKind = Literal["static", "hash"]
@@ -46,6 +50,8 @@ class TableSpec:
         optimizer: The rule that updates its rows.
         init_scale: Rows start uniform within this distance of 0; by default
             `sqrt(1 / vocabulary_size)`, as in DLRM and TorchRec, and for a hash table 0.01.
+        dtype: Of its rows. `bfloat16` takes half the memory, and each update is then rounded
+            stochastically. Activations, sums and optimizer state are `float32` either way.
         kind: A `hash` table gives each key a row of its own as it appears, and needs a `Pipeline`.
             A key that has no row counts as `NO_ID`. The remaining fields are for hash tables.
         admit_after: A key gets its row in the step in which training has seen it this often.
@@ -60,6 +66,7 @@ class TableSpec:
     _: dataclasses.KW_ONLY
     optimizer: RowRule
     init_scale: float | None = None
+    dtype: TableDtype = "float32"
     kind: TableKind = "static"
     admit_after: int = 1
     expire_after: int | None = None
@@ -84,15 +91,18 @@ class TableSpec:
             raise InputError(
                 f"Table {self.name!r} has init_scale {self.init_scale}; use 0 or more."
             )
-        self._check_hash_fields()
-
-    def _check_hash_fields(self) -> None:
-        for key, choices in ("kind", get_args(TableKind)), ("eviction", get_args(Eviction)):
-            if (value := getattr(self, key)) not in choices:
+        if not isinstance(self.dtype, str):
+            with contextlib.suppress(TypeError, ValueError):
+                object.__setattr__(self, "dtype", jnp.dtype(self.dtype).name)
+        for key, kind in ("dtype", TableDtype), ("kind", TableKind), ("eviction", Eviction):
+            if (value := getattr(self, key)) not in (choices := get_args(kind)):
                 raise InputError(
                     f"Table {self.name!r} has the unknown {key} {value!r}. "
                     + suggest(str(value), choices)
                 )
+        self._check_hash_fields()
+
+    def _check_hash_fields(self) -> None:
         for key, default in ("admit_after", 1), ("expire_after", None), ("max_rows", None):
             if (value := getattr(self, key)) == default:
                 continue

@@ -7,12 +7,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
 
 from recjax.embeddings.bags import Bags
 from recjax.embeddings.kernels.interface import Kernel, Workload
-from recjax.embeddings.layout import RowLayout
+from recjax.embeddings.layout import SUBLANES, RowLayout
 from recjax.embeddings.pooling import side_by_side
+from recjax.embeddings.rounding import Rounding, column_multipliers, key_tags, step_salt
 from recjax.embeddings.rules import SGD, RowRule, State, state_layouts
 from recjax.embeddings.specs import FeatureSpec
 from recjax.embeddings.storage import Storage
@@ -21,6 +24,8 @@ from recjax.sharding.exchange import BagGradients, Exchange, PartialSums, Residu
 from recjax.sharding.mesh import BY_DEVICE, MODEL
 from recjax.sharding.plan import Plan
 
+_VALUES_PER_CHUNK = 2**18
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class StackedTables:
@@ -28,6 +33,7 @@ class StackedTables:
 
     Attributes:
         uses: Each feature that reads the stack, with the index of a piece that it reads.
+        seed: The collection's.
     """
 
     plan: Plan
@@ -35,15 +41,23 @@ class StackedTables:
     workload: Workload
     kernel: Kernel
     uses: tuple[tuple[FeatureSpec, int], ...]
+    seed: int
 
     @property
     def rule(self) -> RowRule:
         return self.workload.rule
 
     @property
+    def has_tags(self) -> bool:
+        """Whether its rows carry their tags for rounding, as those of a `bfloat16` pool must."""
+        stack = self.storage.stack
+        return stack.dtype == "bfloat16" and bool(stack.pieces[0].table.members)
+
+    @property
     def state_storages(self) -> tuple[Storage, ...]:
-        """The form of each array of optimizer state."""
+        """The form of each array of optimizer state, and then of the tags if it has them."""
         layouts = state_layouts(self.rule, self.storage.layout)
+        layouts += (RowLayout(1, self.storage.layout.packed),) * self.has_tags
         return tuple(dataclasses.replace(self.storage, layout=layout) for layout in layouts)
 
     def exchange(self, num_ids: Mapping[str, int], batch_size: int) -> Exchange:
@@ -110,29 +124,85 @@ class StackedTables:
         arrays: tuple[jax.Array, State],
         gradients: tuple[Residuals, jax.Array] | PartialSums,
         coefficients: jax.Array,
+        step: jax.Array,
     ) -> tuple[jax.Array, State]:
-        """Returns the table and its optimizer state after one step, updated in place."""
+        """Returns the table and its optimizer state after one more step, updated in place."""
 
         def on_device(
-            arrays: tuple[jax.Array, State], gradients: Any, coefficients: jax.Array
+            arrays: tuple[jax.Array, State],
+            gradients: Any,
+            coefficients: jax.Array,
+            step: jax.Array,
         ) -> tuple[jax.Array, State]:
+            table, state = arrays
+            state, tags = (state[:-1], state[-1:]) if self.has_tags else (state, ())
+            rounding = self._rounding(step, *tags) if table.dtype == jnp.bfloat16 else None
+
             def apply(
                 arrays: tuple[jax.Array, State], owned: BagGradients
             ) -> tuple[jax.Array, State]:
-                return self._ops.update(*arrays, owned, coefficients, self.rule)
+                return self._ops.update(*arrays, owned, coefficients, self.rule, rounding)
 
             if isinstance(gradients, PartialSums):
                 gradients = _own(gradients)
-            table, state = exchange.deliver(self._ops, gradients, apply, arrays)
-            return self.rule.finish_step(table, state, coefficients)
+            table, state = exchange.deliver(self._ops, gradients, apply, (table, state))
+            if rounding is None:
+                return self.rule.finish_step(table, state, coefficients)
+            if type(self.rule).finish_step is not RowRule.finish_step:
+                last = dataclasses.replace(rounding, salt=step_salt(step, finishing=True))
+                table, state = self._finish_rounded(table, state, coefficients, last)
+            return table, (*state, *tags)
 
         if not isinstance(gradients, PartialSums):
             gradients = gradients[0], self._by_bag(gradients[1])
-        in_specs = self.storage.spec, BY_DEVICE, PartitionSpec()
+        in_specs = self.storage.spec, BY_DEVICE, PartitionSpec(), PartitionSpec()
         with jax.named_scope("update"):
             return self.storage.on_devices(on_device, in_specs, self.storage.spec)(
-                arrays, gradients, coefficients
+                arrays, gradients, coefficients, step
             )
+
+    def _rounding(self, step: jax.Array, tags: jax.Array | None = None) -> Rounding:
+        """Returns this device's."""
+        stack = self.storage.stack
+        first_rows, first_ids, strides = self.storage.stretches().astype(np.uint32).swapaxes(0, 1)
+        zero = np.zeros(1, np.int64)
+        origins = np.concatenate([key_tags(self.seed, p.table.name, zero) for p in stack.pieces])
+        bases = origins + first_ids - first_rows * strides
+        pieces = jnp.asarray(np.stack([first_rows, bases, strides], axis=1))
+        shard = jax.lax.axis_index(MODEL) if self.storage.is_sharded else 0
+        columns = np.array([np.arange(piece.start, piece.stop) for piece in stack.pieces])
+        multipliers = jnp.asarray(column_multipliers(columns))
+        return Rounding(step_salt(step), pieces[shard], multipliers, tags)
+
+    def _finish_rounded(
+        self, table: jax.Array, state: State, coefficients: jax.Array, rounding: Rounding
+    ) -> tuple[jax.Array, State]:
+        """Runs the rule's `finish_step` in `float32` and rounds, a chunk of lines at a time."""
+        layout = self.storage.layout
+        size = SUBLANES * max(1, _VALUES_PER_CHUNK // (SUBLANES * table.shape[1]))
+
+        def finish(lines: jax.Array, state: State, first: ArrayLike) -> tuple[jax.Array, State]:
+            values, state = self.rule.finish_step(lines.astype(jnp.float32), state, coefficients)
+            rows = (
+                jnp.arange(layout.capacity(lines), dtype=jnp.int32) + first * layout.rows_per_line
+            )
+            return layout.pack(rounding.round(layout.unpack(values), rows)), state
+
+        def finish_chunk(arrays: Any, first: ArrayLike, count: int) -> Any:
+            cut = functools.partial(
+                jax.lax.dynamic_slice_in_dim, start_index=first, slice_size=count
+            )
+            put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=first, axis=0)
+            return jax.tree.map(put, arrays, finish(*jax.tree.map(cut, arrays), first))
+
+        # A packed state with one number a row has other lines than its table.
+        if len(table) <= size or any(len(each) != len(table) for each in state):
+            return finish(table, state, 0)
+        num_chunks, rest = divmod(len(table), size)
+        arrays = jax.lax.fori_loop(
+            0, num_chunks, lambda i, arrays: finish_chunk(arrays, i * size, size), (table, state)
+        )
+        return finish_chunk(arrays, num_chunks * size, rest) if rest else arrays
 
     @property
     def _ops(self) -> "_KernelOps":
@@ -174,6 +244,7 @@ class _KernelOps:
         gradients: BagGradients,
         coefficients: jax.Array,
         rule: RowRule,
+        rounding: Rounding | None = None,
     ) -> tuple[jax.Array, State]:
         return self.kernel.update(
             shard,
@@ -185,10 +256,12 @@ class _KernelOps:
             bag_sizes=gradients.bag_sizes,
             layout=self.layout,
             rule=rule,
+            **({"rounding": rounding} if rounding else {}),
         )
 
     def sum_by_row(self, gradients: BagGradients, num_rows: int) -> jax.Array:
         # A step of SGD from zero at a rate of -1 leaves each row holding its sum.
         zeros = jnp.zeros(self.layout.stored_shape(num_rows), jnp.float32)
-        sums, _ = self.update(zeros, (), gradients, jnp.full(1, -1.0, jnp.float32), SGD(1.0))
+        exact = _KernelOps(self.kernel, self.layout.in_float32)
+        sums, _ = exact.update(zeros, (), gradients, jnp.full(1, -1.0, jnp.float32), SGD(1.0))
         return self.layout.unpack(sums)[:num_rows]

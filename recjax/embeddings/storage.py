@@ -60,7 +60,7 @@ class Storage:
     def abstract(self) -> jax.ShapeDtypeStruct:
         shape = self.num_shards * self.shard_shape[0], self.shard_shape[1]
         return jax.ShapeDtypeStruct(
-            shape, jnp.float32, sharding=NamedSharding(self.mesh, self.spec)
+            shape, self.layout.dtype, sharding=NamedSharding(self.mesh, self.spec)
         )
 
     def on_devices(self, function: Callable, in_specs: Any, out_specs: Any) -> Callable:
@@ -76,14 +76,15 @@ class Storage:
 
     def _full_shard(self, value: float) -> jax.Array:
         if self.huge_pages:
-            return cpu.full(self.shard_shape, value)
-        return jnp.full(self.shard_shape, value, jnp.float32)
+            return cpu.full(self.shard_shape, value, self.layout.dtype)
+        return jnp.full(self.shard_shape, value, self.layout.dtype)
 
-    def initial(self, tables: dict[str, TableSpec], seed: int) -> jax.Array:
-        """Creates the array on its shards, with every row's initial value."""
+    def stretches(self) -> np.ndarray:
+        """Returns `int32[shards, 3, pieces]`: the first row, its id, and the step between ids.
+
+        A piece that is not on a shard starts where the next one does, and so covers no row.
+        """
         pieces = self.stack.pieces
-        # Per shard and piece: its first row, the first id there, and the step between its ids. A
-        # piece that is not on the shard starts where the next one does, and so covers no row.
         stretches = np.zeros((self.num_shards, 3, len(pieces)), np.int32)
         filled = np.zeros(self.num_shards, np.int32)
         for index, piece in enumerate(pieces):
@@ -92,9 +93,14 @@ class Storage:
             stretches[positions, 1, index] = np.arange(len(positions))
             stretches[positions, 2, index] = len(positions)
             filled[positions] += piece.rows_per_shard
+        return stretches
+
+    def initial(self, tables: dict[str, TableSpec], seed: int) -> jax.Array:
+        """Creates the array on its shards, with every row's initial value."""
+        pieces = self.stack.pieces
         words = np.array([[*table_words(seed, p.table.name), p.start] for p in pieces], np.uint32)
         steps = np.array([tables[p.table.name].scale / 2**23 for p in pieces], np.float32)
-        return self._fill(stretches, words, steps)
+        return self._fill(self.stretches(), words, steps)
 
     @functools.partial(jax.jit, static_argnums=0)
     def _fill(self, stretches: jax.Array, words: jax.Array, steps: jax.Array) -> jax.Array:

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
 from recjax.display import format_bytes
 from recjax.errors import InputError
 from recjax.sharding.exchange import Exchange, SumCosts
@@ -98,7 +100,8 @@ def estimate(plan: Plan) -> Estimate:
             update_bytes = _update_bytes(plan, stack, num_sources * batch_size * sum(bag_sizes))
             exchange_bytes += costs.exchange_bytes
         temporary_bytes = max(temporary_bytes, costs.temporary_bytes + update_bytes)
-        work += plan.microbatches * costs.num_row_visits * 2 * max(4 * stack.width, line_bytes)
+        row_bytes = stack.width * jnp.dtype(stack.dtype).itemsize
+        work += plan.microbatches * costs.num_row_visits * 2 * max(row_bytes, line_bytes)
         work += plan.microbatches * (costs.num_sorted_ids * _WORK_PER_SORTED_ID + _WORK_PER_STACK)
     work += exchange_bytes * _WORK_PER_EXCHANGED_BYTE + table_bytes * _WORK_PER_STORED_BYTE
     hbm_bytes = table_bytes + temporary_bytes + held_bytes + plan.reserved_bytes
@@ -119,15 +122,16 @@ def _row_gradient_bytes(plan: Plan, stack: Stack, sums: SumCosts) -> int:
 
 
 def _update_bytes(plan: Plan, stack: Stack, num_ids: int) -> int:
-    """With optimizer state, the `xla` kernel holds all the rows that it updates at once."""
+    """With state or rounding, the `xla` kernel holds all the rows that it updates at once."""
     if plan.hardware.platform == "cpu":  # Its own kernel goes row by row.
         return 0
-    num_arrays, per_row = stack.bytes_per_row // (4 * stack.width), 0
+    num_arrays, per_row = stack.float32_bytes_per_row // (4 * stack.width), 0
     if plan.hardware.platform == "tpu" and num_arrays > 1:  # Each comes as 128 lanes.
         per_row = num_arrays * 4 * max(0, 128 - stack.width)
     # Its gradient, and itself before and after. The row exchange counts them among its buffers.
-    if stack.exchange != "rows" and stack.bytes_per_row > 4 * stack.width:
-        per_row += 4 * stack.width + 2 * stack.bytes_per_row
+    is_plain = stack.dtype == "float32" and stack.bytes_per_row <= 4 * stack.width
+    if stack.exchange != "rows" and not is_plain:
+        per_row += 4 * stack.width + 2 * stack.float32_bytes_per_row
     return min(num_ids, stack.rows_per_shard) * per_row
 
 

@@ -71,7 +71,7 @@ class RowOps(Protocol):
         """Returns `float32[batch, len(bag_sizes), width]`, pooled from a stored shard."""
 
     def store(self, rows: jax.Array) -> jax.Array:
-        """Returns `float32[n, width]` rows in the form of a shard."""
+        """Returns `[n, width]` rows in the form and dtype of a shard."""
 
     def sum_by_row(self, gradients: BagGradients, num_rows: int) -> jax.Array:
         """Returns `float32[num_rows, width]`, each row's sum of gradients."""

@@ -12,6 +12,7 @@ from recjax.sharding.hardware import Hardware
 
 ExchangeName = Literal["replicated", "pooled", "rows"]
 WireDtype = Literal["float32", "bfloat16"]
+TableDtype = Literal["float32", "bfloat16"]
 
 _HEADER = ("Table", "Shape", "Size", "Placement", "Positions", "Exchange", "Reason")
 
@@ -23,10 +24,11 @@ class TableShape:
     Attributes:
         bytes_per_row: As stored, with padding and optimizer state.
         bag_sizes: The ids per sample behind each vector that the table gives a sample.
-        group: Only tables of one group, which is to say of one optimizer, can be stacked.
+        group: Only tables of one group, which is to say of one optimizer and dtype, can be stacked.
         splittable: Whether its columns can be updated apart.
         members: For a pool of slots, the hash or offloaded tables that share it.
         cache_fraction: The share of its members' rows that a pool holds; the hosts hold all.
+        dtype: Of its rows.
     """
 
     name: str
@@ -38,6 +40,7 @@ class TableShape:
     splittable: bool = True
     members: tuple[str, ...] = ()
     cache_fraction: float = 1.0
+    dtype: TableDtype = "float32"
 
     @property
     def num_bytes(self) -> int:
@@ -108,6 +111,15 @@ class Stack:
     def __hash__(self) -> int:
         """Leaves the pieces out, since a static argument is hashed at each call of a program."""
         return hash((self.exchange, self.width, len(self.pieces), self.rows_per_shard))
+
+    @property
+    def dtype(self) -> TableDtype:
+        return self.pieces[0].table.dtype
+
+    @property
+    def float32_bytes_per_row(self) -> int:
+        """What a row and its state take while they are being updated."""
+        return self.bytes_per_row + (2 * self.width if self.dtype == "bfloat16" else 0)
 
     @property
     def bytes_per_row(self) -> int:

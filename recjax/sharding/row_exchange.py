@@ -29,6 +29,7 @@ from recjax.sharding.exchange import (
     all_to_all,
 )
 from recjax.sharding.mesh import ALL_AXES, DATA
+from recjax.sharding.plan import WireDtype
 
 # One full buffer costs all devices a further round. So on uniform ids, few steps may have one.
 _OVERFLOWING_STEPS = 0.02
@@ -76,7 +77,7 @@ class RowExchange(Exchange):
             wanted = queues.peek(jnp.full(self.model_size, first), self.capacity, fill=-1)
             asked = all_to_all(wanted).reshape(-1, 1)
             rows = ops.lookup(shard, asked, jnp.ones(asked.shape, jnp.float32), (1,))[:, 0]
-            received = ops.store(self.send(all_to_all, rows))
+            received = ops.store(all_to_all(rows.astype(self._row_dtype)))
             slots = self._slots(queues, first, first + self.capacity)
             return total + ops.lookup(received, slots, weights, self.bag_sizes)
 
@@ -134,12 +135,13 @@ class RowExchange(Exchange):
         num_ids = self.batch_size * sum(self.bag_sizes)
         num_slots = self.model_size * self.capacity
         one_way = num_slots * (4 + self.wire_bytes_per_vector)
+        both_ways = self._lookup_bytes + one_way
         gathered = self.data_size * (one_way + 4 * num_slots) if self.data_size > 1 else 0
         # The `xla` kernel reads all the rows that it updates, and their state, at once.
-        updated = self.data_size * num_slots * self.stack.bytes_per_row
+        updated = self.data_size * num_slots * self.stack.float32_bytes_per_row
         return Costs(
-            exchange_bytes=2 * one_way + gathered,
-            temporary_bytes=2 * one_way + gathered + updated + 16 * num_ids,
+            exchange_bytes=both_ways + gathered,
+            temporary_bytes=both_ways + gathered + updated + 16 * num_ids,
             num_row_visits=2 * num_ids + (1 + self.data_size) * num_slots,
             num_sorted_ids=num_ids,
         )
@@ -148,7 +150,7 @@ class RowExchange(Exchange):
         num_ids = self.batch_size * sum(self.bag_sizes)
         held = microbatches * min(num_ids, self.model_size * self.stack.rows_per_shard)
         num_slots = self.model_size * self.capacity
-        lookup = num_slots * (4 + self.wire_bytes_per_vector)
+        lookup = self._lookup_bytes
         # The buffers are one microbatch's, so a delivery takes up to a round for each.
         sent = lookup + deliveries * (self.costs().exchange_bytes - lookup)
         return SumCosts(held, self.data_size * num_slots, microbatches * sent)
@@ -176,6 +178,16 @@ class RowExchange(Exchange):
         deviations = max(_LEAST_DEVIATIONS, -statistics.NormalDist().inv_cdf(share))
         needed = np.minimum(mean + deviations * np.sqrt(variance), most)
         return 8 * math.ceil(needed.max() / 8)
+
+    @property
+    def _row_dtype(self) -> WireDtype:
+        """Rows travel as they are stored, where that is smaller; it rounds nothing."""
+        return "bfloat16" if self.stack.dtype == "bfloat16" else self.wire_dtype
+
+    @property
+    def _lookup_bytes(self) -> int:
+        row_bytes = self.stack.width * jnp.dtype(self._row_dtype).itemsize
+        return self.model_size * self.capacity * (4 + row_bytes)
 
     def _addresses(self, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the shard of each id and its row there, which is -1 for no id."""

@@ -33,12 +33,12 @@ def rate_schedule(optimizer):
     return lambda step: 0.1 if optimizer == "FTRL" else 0.1 - step / 400
 
 
-def make_features(optimizer="Adagrad"):
+def make_features(optimizer="Adagrad", dtype="float32"):
     schedule = rate_schedule(optimizer)
     rate = lambda step: schedule(step.astype(jnp.float32))  # noqa: E731
     rule = getattr(recjax, optimizer)(rate, **OPTIONS[optimizer])
     tables = {
-        name: recjax.TableSpec(name, *shape, optimizer=rule, init_scale=0.5)
+        name: recjax.TableSpec(name, *shape, optimizer=rule, init_scale=0.5, dtype=dtype)
         for name, shape in TABLES.items()
     }
     return [
@@ -47,8 +47,10 @@ def make_features(optimizer="Adagrad"):
     ]
 
 
-def make_collection(optimizer="Adagrad", num_devices=4, *, packed=None, kernel="auto", **sharding):
-    features, devices = make_features(optimizer), jax.devices()[:num_devices]
+def make_collection(
+    optimizer="Adagrad", num_devices=4, *, packed=None, kernel="auto", dtype="float32", **sharding
+):
+    features, devices = make_features(optimizer, dtype), jax.devices()[:num_devices]
     plan = recjax.plan_tables(
         features, batch_size=64, sharding=recjax.ShardingConfig(**sharding), target=devices
     )

@@ -5,16 +5,28 @@ import hashlib
 import numpy as np
 
 
-def initial_table(seed, name, num_rows, dim, scale):
+def mix(x):
+    x %= 2**32
+    x = (x ^ x >> 16) * 0x85EBCA6B % 2**32
+    x = (x ^ x >> 13) * 0xC2B2AE35 % 2**32
+    return x ^ x >> 16
+
+
+def table_words(seed, name):
     digest = hashlib.sha256(f"{seed}:{name}".encode()).digest()
-    a, b = int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:8], "little")
+    return int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:8], "little")
 
-    def mix(x):
-        x %= 2**32
-        x = (x ^ x >> 16) * 0x85EBCA6B % 2**32
-        x = (x ^ x >> 13) * 0xC2B2AE35 % 2**32
-        return x ^ x >> 16
 
+def rounded(table, seed, name, salt):
+    """Returns a table after stochastic rounding to bfloat16."""
+    a, _ = table_words(seed, name)
+    words = [mix((a + row) % 2**24 ^ mix(salt)) for row in range(len(table))]
+    noise = [[w * (mix(c + 1) | 1) % 2**32 >> 16 for c in range(table.shape[1])] for w in words]
+    return (table.astype("f4").view("u4") + np.uint32(noise) >> 16 << 16).view("f4")
+
+
+def initial_table(seed, name, num_rows, dim, scale):
+    a, b = table_words(seed, name)
     bits = [[mix(mix(mix(row ^ a)) ^ mix(c + b)) for c in range(dim)] for row in range(num_rows)]
     return ((np.array(bits) >> 8) / 2**23 - 1) * scale
 

@@ -37,6 +37,8 @@ CASES = {
         "model={kind='own_model:Gated', settings={width=8, dropout=0.2}}", "train.microbatches=2"
     ),
     "own_task": case("task={kind='own_task:Pairwise', settings={negatives=3}}"),
+    # Its static tables are offloaded on the second mesh, so both ways to the noise are compared.
+    "bfloat16": case("model={bottom=[4], top=[1]}", "embeddings.dtype=bfloat16"),
     "sequence": case(
         "model.kind=tests.promises.models:LastSeen",
         "embeddings.features.history.combiner=none",

@@ -19,7 +19,7 @@ Layouts = tuple[RowLayout, ...]
 
 
 class DeviceRows:
-    """Moves `float32[n, width]` values, a row followed by its optimizer state, by slot.
+    """Moves `float32[n, width]` values, a row followed by its state and any tag, by slot.
 
     Slot `s` is row `s // n` of the `s % n`-th of this host's `n` shards. Reads and writes queue up
     behind the steps that were started before them, so neither can be stale.
@@ -60,7 +60,7 @@ class DeviceRows:
             old, (lines, lanes) = variable.get_raw_value(), layout.stored_shape(rows_per_shard)
             if isinstance(old, jax.ShapeDtypeStruct):
                 sharding = NamedSharding(self._mesh, _BY_SHARD)
-                new = jnp.zeros((self._num_shards * lines, lanes), jnp.float32, device=sharding)
+                new = jnp.zeros((self._num_shards * lines, lanes), layout.dtype, device=sharding)
             elif len(old) < self._storage.num_shards * lines:
                 new = _lengthen(self._mesh, lines, self._local(old))
             else:

@@ -10,6 +10,7 @@ import weakref
 import numpy as np
 
 from recjax.display import format_bytes
+from recjax.embeddings.dynamic.narrow_values import narrowed, widened
 from recjax.embeddings.dynamic.numbering import NONE
 from recjax.errors import InputError
 
@@ -19,11 +20,15 @@ class HostRows:
 
     Args:
         folder: Holds its file, which has no name and so goes with the process. `None` is memory.
+        num_narrow: How many leading columns are kept as `bfloat16`.
     """
 
-    def __init__(self, width: int, folder: str | os.PathLike[str] | None) -> None:
+    def __init__(
+        self, width: int, folder: str | os.PathLike[str] | None, num_narrow: int = 0
+    ) -> None:
         self.width, self.folder = width, None if folder is None else os.path.expanduser(folder)
-        self._array = np.zeros((0, width), np.float32)
+        self.num_narrow = num_narrow
+        self._array = np.zeros((0, 2 * width - num_narrow), np.uint16)
         self._file: int | None = None
         self._lock = threading.Lock()
         self._frozen: weakref.WeakSet[FrozenRows] = weakref.WeakSet()
@@ -37,14 +42,14 @@ class HostRows:
             self._array = self._in_memory(num_rows) if self.folder is None else self._map(num_rows)
 
     def read(self, rows: np.ndarray) -> np.ndarray:
-        return self._array.take(rows, axis=0)
+        return widened(self._array.take(rows, axis=0), self.num_narrow)
 
     def write(self, rows: np.ndarray, values: np.ndarray) -> None:
         """Sets distinct rows that there is room for."""
         with self._lock:
             for frozen in self._frozen:
                 frozen.keep(rows)
-            self._array[rows] = values
+            self._array[rows] = narrowed(values, self.num_narrow)
 
     def freeze(self) -> "FrozenRows":
         """Returns the rows as they are now, for another thread to read, without copying them."""
@@ -53,11 +58,11 @@ class HostRows:
         return frozen
 
     def _in_memory(self, num_rows: int) -> np.ndarray:
-        num_bytes = 4 * self.width * num_rows
+        num_bytes = 2 * self._array.shape[1] * num_rows
         # The system may promise more memory than it has, and end the process when that is used.
         if num_bytes <= os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
             with contextlib.suppress(MemoryError):
-                array = np.zeros((num_rows, self.width), np.float32)
+                array = np.zeros((num_rows, self._array.shape[1]), np.uint16)
                 array[: len(self._array)] = self._array
                 return array
         raise InputError(
@@ -67,7 +72,7 @@ class HostRows:
 
     def _map(self, num_rows: int) -> np.ndarray:
         assert self.folder is not None
-        num_bytes = 4 * self.width * num_rows
+        num_bytes = 2 * self._array.shape[1] * num_rows
         try:
             if self._file is None:
                 os.makedirs(self.folder, exist_ok=True)
@@ -83,7 +88,7 @@ class HostRows:
                 f"{error.strerror}. Set offload_dir to a folder on a local disk with room."
             ) from error
         pages.madvise(mmap.MADV_RANDOM)
-        return np.frombuffer(pages, np.float32).reshape(num_rows, self.width)
+        return np.frombuffer(pages, np.uint16).reshape(num_rows, -1)
 
 
 class FrozenRows:
@@ -91,7 +96,7 @@ class FrozenRows:
 
     def __init__(self, live: HostRows, num_rows: int, lock: threading.Lock) -> None:
         self._live, self._lock = live, lock
-        self._copies, self._num_copies = HostRows(live.width, live.folder), 0
+        self._copies, self._num_copies = HostRows(live.width, live.folder, live.num_narrow), 0
         self._places = np.full(num_rows, NONE, np.int32)
 
     def keep(self, rows: np.ndarray) -> None:

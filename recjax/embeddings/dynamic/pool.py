@@ -10,17 +10,21 @@ import collections
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from recjax.embeddings.dynamic.cache import Cache
 from recjax.embeddings.dynamic.device_rows import DeviceRows
 from recjax.embeddings.dynamic.host_rows import HostRows
+from recjax.embeddings.dynamic.narrow_values import num_narrow
 from recjax.embeddings.dynamic.numbering import NONE, FreeList
 from recjax.embeddings.dynamic.owners import Owners
 from recjax.embeddings.dynamic.vocabulary import Vocabulary
 from recjax.embeddings.initial_values import initial_rows
+from recjax.embeddings.rounding import key_tags
 from recjax.embeddings.specs import TableSpec
 from recjax.errors import InputError
 from recjax.sharding.plan import TableShape
@@ -30,6 +34,7 @@ KeyCounts = tuple[np.ndarray, np.ndarray]
 
 # Each growth compiles the step again, so up to this size a pool grows eightfold and not twofold.
 _SMALL_POOL_BYTES = 2**24
+_ROWS_PER_TRANSFER = 2**14
 
 
 def value_columns(table: TableSpec) -> dict[str | None, slice]:
@@ -47,10 +52,17 @@ def state_widths(table: TableSpec) -> dict[str, int]:
     return {name: int(c.stop - c.start) for name, c in value_columns(table).items() if name}
 
 
+def value_width(table: TableSpec) -> int:
+    """Returns how many values a row has. Of a `bfloat16` table, the last is its rounding's tag."""
+    return table.embedding_dim + sum(state_widths(table).values()) + (table.dtype == "bfloat16")
+
+
 def initial_values(table: TableSpec, seed: int, keys: np.ndarray) -> np.ndarray:
     """Returns the `float32[n, width]` rows and optimizer state that `keys` start with."""
     columns = value_columns(table)
-    values = np.empty((len(keys), max(each.stop for each in columns.values())), np.float32)
+    values = np.empty((len(keys), value_width(table)), np.float32)
+    if table.dtype == "bfloat16":
+        values[:, -1] = key_tags(seed, table.name, keys)
     for spec in table.optimizer.state_specs:
         values[:, columns[spec.name]] = spec.initial_value
     # Short runs keep the hash's temporaries in the processor's cache.
@@ -58,7 +70,7 @@ def initial_values(table: TableSpec, seed: int, keys: np.ndarray) -> np.ndarray:
     for start in range(0, len(keys), run):
         values[start : start + run, columns[None]] = initial_rows(
             seed, table.name, keys[start : start + run], dim=table.embedding_dim, scale=table.scale
-        )
+        ).astype(jnp.dtype(table.dtype), copy=False)
     return values
 
 
@@ -92,8 +104,8 @@ class Pool:
         offload_dir: str | os.PathLike[str] | None,
     ) -> None:
         self.device, self.seed, self.fraction = device, seed, shape.cache_fraction
-        self.width = max(each.stop for each in value_columns(tables[0]).values())
-        self.host = HostRows(self.width, offload_dir)
+        self.width = value_width(tables[0])
+        self.host = HostRows(self.width, offload_dir, num_narrow(shape.dtype, shape.width))
         self._tables, self._num_owners = tables, owners.count
         self._planned_slots = -(-shape.num_rows // owners.count)
         self._planned_rows = sum(table.vocabulary_size for table in tables) // owners.count
@@ -172,6 +184,19 @@ class Pool:
                 self.cache is None and 8 * self.capacity * self.width * 4 <= _SMALL_POOL_BYTES
             )
             self.capacity *= 8 if is_small else 2
+
+    def attach(self, states: Iterable[nnx.Variable]) -> None:
+        """Takes a new row optimizer's variables, and gives the rows in slots their tags."""
+        self.device.variables[1:] = states
+        for name, vocabulary in self.vocabularies.items():
+            if vocabulary.table.dtype == "bfloat16":
+                records = vocabulary.records()
+                records = records[self.slots(records["row"]) != NONE]
+                for start in range(0, len(records), _ROWS_PER_TRANSFER):
+                    some = records[start : start + _ROWS_PER_TRANSFER]
+                    values, _ = self.read(name, keys := some["key"].copy())
+                    values[:, -1] = key_tags(self.seed, name, keys)
+                    self.device.write(self.slots(some["row"]), values)
 
     def check_state(self) -> None:
         if not self.device.holds_state:

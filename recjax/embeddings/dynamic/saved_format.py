@@ -12,9 +12,11 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import pydantic
 
+from recjax.embeddings.dynamic.narrow_values import narrowed, num_narrow, widened
 from recjax.embeddings.dynamic.vocabulary import RECORD
 from recjax.embeddings.initial_values import initial_rows
 from recjax.errors import InputError
@@ -24,10 +26,10 @@ CHUNK_BYTES = 2**23
 _INDEX = Format("complete", [lambda content: content["part"]])
 
 
-def row_record(width: int) -> np.dtype:
+def row_record(width: int, num_narrow: int = 0) -> np.dtype:
     """Returns the record of a key that has a row. That of any other key is `vocabulary.RECORD`."""
-    rest = [("slot", "<i4"), ("last_used", "<i4"), ("values", "<f4", (width,))]
-    return np.dtype([*RECORD.descr, *rest])
+    values = ("<u2", (2 * width - num_narrow,)) if num_narrow else ("<f4", (width,))
+    return np.dtype([*RECORD.descr, ("slot", "<i4"), ("last_used", "<i4"), ("values", *values)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +47,7 @@ class SavedTable:
         states: The width of each optimizer state, in the order in which they follow the row.
         rows: The keys that have a row.
         waiting: The keys that are not yet admitted.
+        dtype: Of the row among a record's values.
     """
 
     kind: str
@@ -56,10 +59,27 @@ class SavedTable:
     step: int
     rows: list[Chunk] = dataclasses.field(default_factory=list)
     waiting: list[Chunk] = dataclasses.field(default_factory=list)
+    dtype: str = "float32"
+
+    @property
+    def width(self) -> int:
+        return self.embedding_dim + sum(self.states.values())
+
+    @property
+    def num_narrow(self) -> int:
+        return num_narrow(self.dtype, self.embedding_dim)
 
     @property
     def record(self) -> np.dtype:
-        return row_record(self.embedding_dim + sum(self.states.values()))
+        return row_record(self.width, self.num_narrow)
+
+    def stored(self, values: np.ndarray) -> np.ndarray:
+        """Returns `float32[n, width]` values as records hold them."""
+        return narrowed(values, self.num_narrow) if self.num_narrow else values
+
+    def values(self, records: np.ndarray) -> np.ndarray:
+        """Undoes `stored`."""
+        return widened(records["values"], self.num_narrow) if self.num_narrow else records["values"]
 
     def initial_chunks(self, name: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yields all ids of a static table, and the rows that they started with."""
@@ -67,7 +87,8 @@ class SavedTable:
         for start in range(0, self.vocabulary_size, size):
             ids = np.arange(start, min(start + size, self.vocabulary_size))
             dim, scale = self.embedding_dim, self.init_scale
-            yield ids, initial_rows(self.seed, name, ids, dim=dim, scale=scale)
+            rows = initial_rows(self.seed, name, ids, dim=dim, scale=scale)
+            yield ids, rows.astype(jnp.dtype(self.dtype)).astype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True)

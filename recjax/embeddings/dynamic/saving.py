@@ -8,7 +8,13 @@ import numpy as np
 
 from recjax.embeddings.collection import EmbeddingCollection
 from recjax.embeddings.dynamic.numbering import NONE
-from recjax.embeddings.dynamic.pool import Pool, initial_values, state_widths, value_columns
+from recjax.embeddings.dynamic.pool import (
+    Pool,
+    initial_values,
+    state_widths,
+    value_columns,
+    value_width,
+)
 from recjax.embeddings.dynamic.saved_format import (
     CHUNK_BYTES,
     Chunk,
@@ -78,25 +84,28 @@ def _freeze(pool: Pool, part: Part) -> Iterator[tuple[list[Chunk], np.ndarray]]:
     for name, vocabulary in pool.vocabularies.items():
         table = vocabulary.table
         shape = int(table.vocabulary_size), int(table.embedding_dim), state_widths(table)
-        part.tables[name] = SavedTable(table.kind, *shape, pool.seed, table.scale, vocabulary.step)
+        part.tables[name] = SavedTable(
+            table.kind, *shape, pool.seed, table.scale, vocabulary.step, dtype=table.dtype
+        )
 
-    def with_values(some: np.ndarray, record: np.dtype) -> np.ndarray:
-        chunk, slots = np.zeros(len(some), record), slot_of_row[some["row"]]
+    def with_values(some: np.ndarray, name: str) -> np.ndarray:
+        saved, values = part.tables[name], np.zeros((len(some), pool.width), np.float32)
+        chunk, slots = np.zeros(len(some), saved.record), slot_of_row[some["row"]]
         chunk[list(RECORD.names or ())], chunk["slot"], has_slot = some, slots, slots != NONE
-        chunk["values"][has_slot] = on_device(slots[has_slot])
+        values[has_slot] = on_device(slots[has_slot])
         if last_used is not None:
-            chunk["values"][~has_slot] = on_host.read(some["row"][~has_slot])
+            values[~has_slot] = on_host.read(some["row"][~has_slot])
             chunk["last_used"][has_slot] = last_used[slots[has_slot]]
+        if not np.isfinite(values).all():
+            raise FloatingPointError(name)
+        chunk["values"] = saved.stored(values[:, : saved.width])
         return chunk
 
     def chunks() -> Iterator[tuple[list[Chunk], np.ndarray]]:
         for name, every in records.items():
             saved, has_row = part.tables[name], every["row"] != NONE
             for some in _cut(every[has_row], saved.record):
-                chunk = with_values(some, saved.record)
-                if not np.isfinite(chunk["values"]).all():
-                    raise FloatingPointError(name)
-                yield saved.rows, chunk
+                yield saved.rows, with_values(some, name)
             for some in _cut(every[~has_row], RECORD):
                 yield saved.waiting, some
 
@@ -210,10 +219,11 @@ class _Restorer:
                 vocabulary.add_records(chunk)
             for chunk in part.read(self.folder, saved.rows, saved.record):
                 vocabulary.add_records(chunk)
+                values = self._completed(vocabulary.table, chunk["key"], saved.values(chunk))
                 if pool.cache:
-                    pool.host.write(chunk["row"], chunk["values"])
+                    pool.host.write(chunk["row"], values)
                 has_slot = chunk["slot"] != NONE
-                pool.device.write(chunk["slot"][has_slot], chunk["values"][has_slot])
+                pool.device.write(chunk["slot"][has_slot], values[has_slot])
                 pool.device.wait()
                 places.append(np.stack([chunk["row"], chunk["slot"], chunk["last_used"]]))
         all_places = np.concatenate(places, axis=1)
@@ -234,7 +244,7 @@ class _Restorer:
         for part in self.parts:
             saved = part.tables[name]
             for chunk in part.read(self.folder, saved.rows, saved.record):
-                put(chunk["key"].copy(), chunk["values"][:, :width], chunk)
+                put(chunk["key"].copy(), saved.values(chunk)[:, :width], chunk)
         if self.embed.dynamic and name in self.embed.dynamic_tables:
             vocabulary = self.embed.dynamic.pool_of[name].vocabularies[name]
             vocabulary.step = first.step
@@ -250,16 +260,9 @@ class _Restorer:
         """Returns a function of keys, their leading values and, if there are any, their records."""
         embed, dynamic = self.embed, self.embed.dynamic
 
-        def completed(keys: np.ndarray, leading: np.ndarray) -> np.ndarray:
-            if leading.shape[1] == table.embedding_dim + sum(state_widths(table).values()):
-                return leading
-            values = initial_values(table, embed.seed, keys)
-            values[:, : leading.shape[1]] = leading
-            return values
-
         def put(keys: np.ndarray, leading: np.ndarray, records: np.ndarray | None) -> None:
             if dynamic is None or table.name not in dynamic.pool_of:
-                values = completed(keys, leading)
+                values = self._completed(table, keys, leading)
                 for state, columns in value_columns(table).items():
                     if state is None:
                         embed.write_rows(table.name, values[:, columns], keys)
@@ -270,7 +273,7 @@ class _Restorer:
             pool, is_own = dynamic.pool_of[table.name], dynamic.owners.owns(keys)
             rows = pool.admit(table.name, keys[is_own])
             dynamic.agree()
-            pool.write(rows, completed(keys[is_own], leading[is_own]))
+            pool.write(rows, self._completed(table, keys[is_own], leading[is_own]))
             pool.device.wait()
             if records is not None:
                 own = records[list(RECORD.names or ())][is_own]
@@ -279,8 +282,17 @@ class _Restorer:
 
         return put
 
+    def _completed(self, table: TableSpec, keys: np.ndarray, leading: np.ndarray) -> np.ndarray:
+        """Returns all values of `keys`: the leading ones as given, and the rest as they start."""
+        if leading.shape[1] == value_width(table):
+            return leading
+        values = initial_values(table, self.embed.seed, keys)
+        values[:, : leading.shape[1]] = leading
+        return values
+
     def _starts_alike(self, name: str) -> bool:
         """Whether ids that were never looked up have the same value here as in the saved table."""
         table, saved = self.embed.table_spec(name), self.parts[0].tables[name]
         same = (saved.seed, saved.init_scale) == (self.embed.seed, table.scale)
+        same = same and table.dtype in (saved.dtype, "bfloat16")
         return same or table.kind == "hash"

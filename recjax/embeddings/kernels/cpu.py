@@ -1,9 +1,9 @@
 """The C++ back end for CPUs, whose sources are in `native/`.
 
 The lookup streams through the bags, prefetching rows. The update sorts the ids, then sums each
-row's gradients in the order of the batch and applies the rule in the same pass. Its only temporary
-is the sorted list, 12 bytes an id, and no result depends on the number of threads. Inside
-`shard_map`, it needs `check_vma=False`.
+row's gradients in the order of the batch and applies the rule in the same pass. Its one large
+temporary is the sorted list, 12 bytes an id, and no result depends on the number of threads.
+Inside `shard_map`, it needs `check_vma=False`.
 """
 
 import functools
@@ -15,6 +15,7 @@ import numpy as np
 from recjax.embeddings import native, rules
 from recjax.embeddings.kernels.interface import Kernel
 from recjax.embeddings.layout import RowLayout
+from recjax.embeddings.rounding import Rounding
 from recjax.embeddings.rules import RowRule, State
 
 # In the order of `Rule` in native/rows.h.
@@ -35,10 +36,10 @@ def _register() -> None:
         jax.ffi.register_ffi_target(name, handler, platform="cpu")
 
 
-def full(shape: tuple[int, int], value: float) -> jax.Array:
+def full(shape: tuple[int, int], value: float, dtype: str = "float32") -> jax.Array:
     """Like `jnp.full`, but on huge pages, which make access to random rows a third faster."""
     _register()
-    call = jax.ffi.ffi_call("recjax_fill", jax.ShapeDtypeStruct(shape, jnp.float32))
+    call = jax.ffi.ffi_call("recjax_fill", jax.ShapeDtypeStruct(shape, dtype))
     return call(value=np.float32(value))
 
 
@@ -68,6 +69,7 @@ def update(
     bag_sizes: tuple[int, ...],
     layout: RowLayout,
     rule: RowRule,
+    rounding: Rounding | None = None,
 ) -> tuple[jax.Array, State]:
     """See `interface.Update`."""
     _register()
@@ -80,6 +82,7 @@ def update(
     table, *new_state = call(
         *read,
         *written,
+        *jax.tree.leaves(rounding),
         bag_sizes=np.array(bag_sizes, np.int32),
         rule=np.int32(_RULES.index(type(rule))),
     )

@@ -12,6 +12,7 @@ from typing import Protocol
 import jax
 
 from recjax.embeddings.layout import RowLayout
+from recjax.embeddings.rounding import Rounding
 from recjax.embeddings.rules import RowRule, State
 
 
@@ -28,7 +29,7 @@ class Lookup(Protocol):
         """Returns `float32[batch, len(bag_sizes), dim]`, the weighted sum of each bag's rows.
 
         Args:
-            table: `float32`, stored as `layout` says.
+            table: Stored as `layout` says.
             ids: `int32[batch, sum(bag_sizes)]`.
             weights: `float32[batch, sum(bag_sizes)]`. Mean and sqrtn pooling are folded in.
         """
@@ -47,6 +48,7 @@ class Update(Protocol):
         bag_sizes: tuple[int, ...],
         layout: RowLayout,
         rule: RowRule,
+        rounding: Rounding | None = None,
     ) -> tuple[jax.Array, State]:
         """Sums `weight * gradient of the bag` per distinct id and applies `rule.update` once.
 
@@ -57,6 +59,7 @@ class Update(Protocol):
             state: One array for each of `rule.state_specs`, stored as `state_layouts` says.
             grads: `float32[batch, len(bag_sizes), dim]`.
             coefficients: From `rule.coefficients`.
+            rounding: For the new rows of a `bfloat16` table; not passed for any other.
         """
 
 

@@ -273,6 +273,8 @@ def make_kernel(
     def objection(platform: str, layout: RowLayout, rule: RowRule) -> str | None:
         if platform != "gpu":
             return f"it needs a GPU, and the devices are {platform}"
+        if layout.dtype != "float32":
+            return f"it has no {layout.dtype} tables"
         if layout.packed:
             return "it needs plain rows, not packed ones"
         if layout.dim != pl.next_power_of_2(layout.dim) and type(rule) not in _BUILT_IN_RULES:

@@ -250,6 +250,8 @@ def make_kernel(*, interpret: pltpu.InterpretParams | None = None, max_tile: int
     def objection(platform: str, layout: RowLayout, rule: RowRule) -> str | None:
         if platform != "tpu" and not interpret:
             return f"it needs a TPU, and the devices are {platform}"
+        if layout.dtype != "float32":
+            return f"it has no {layout.dtype} tables"
         return None if layout.packed else "it needs rows packed into lines of 128 lanes"
 
     return Kernel(

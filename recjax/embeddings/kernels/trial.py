@@ -15,10 +15,14 @@ from recjax.embeddings.kernels.entries import bag_of_column
 from recjax.embeddings.kernels.interface import Kernel, Workload
 from recjax.embeddings.kernels.sparsecore import compiler_options
 from recjax.embeddings.layout import RowLayout
+from recjax.embeddings.rounding import Rounding
 from recjax.embeddings.rules import state_layouts
 
 TOLERANCE = 1e-4
-"""The largest `|result - expected| / (1 + |expected|)` that counts as agreement."""
+"""The largest `|result - expected| / (1 + |expected|)` that counts as agreement.
+
+Rows of `bfloat16` may first differ by their one step of rounding.
+"""
 
 MAX_TABLE_BYTES = 256 << 20
 """The room for the trial's table and state: more than any cache, little beside a large table."""
@@ -65,7 +69,7 @@ def _layouts(workload: Workload) -> tuple[RowLayout, ...]:
 
 def trial_workload(workload: Workload) -> Workload:
     """Returns what a trial runs in place of `workload`: no more rows than fit, at a fixed rate."""
-    row_bytes = 4 * sum(layout.padded_dim for layout in _layouts(workload))
+    row_bytes = sum(layout.bytes_per_row for layout in _layouts(workload))
     return dataclasses.replace(
         workload,
         # A warm-up starts at rate 0, which would hide a wrong update.
@@ -91,6 +95,7 @@ def _make_problem(workload: Workload, distribution: str) -> _Problem:
     weights = draw(shape, 1, 3, 0.5)
     grads = draw((len(ids), len(workload.bag_sizes), dim), -512, 512, 2**-9)
     arrays = [draw(layout.stored_shape(num_rows), 1024, 4096, 2**-12) for layout in layouts]
+    arrays[0] = arrays[0].astype(jnp.dtype(workload.layout.dtype))
 
     samples, columns = np.nonzero(ids >= 0)
     bags = samples * len(workload.bag_sizes) + bag_of_column(workload.bag_sizes)[columns]
@@ -98,7 +103,7 @@ def _make_problem(workload: Workload, distribution: str) -> _Problem:
         (weights[samples, columns], (bags, ids[samples, columns])), (grads.size // dim, num_rows)
     )
     old = [
-        array.reshape(-1, layout.padded_dim)[:num_rows, : layout.dim]
+        array.reshape(-1, layout.padded_dim)[:num_rows, : layout.dim].astype(np.float32)
         for array, layout in zip(arrays, layouts, strict=True)
     ]
     rows, state = jax.jit(workload.rule.update)(
@@ -110,13 +115,14 @@ def _make_problem(workload: Workload, distribution: str) -> _Problem:
     touched = np.bincount(pooling.indices, minlength=num_rows)[:, None] > 0
     new = [np.where(touched, *pair) for pair in zip((rows, *state), old, strict=True)]
     batch_bytes = ids.nbytes + weights.nbytes + grads.nbytes
+    row_bytes = sum(array.itemsize * form.dim for array, form in zip(arrays, layouts, strict=True))
     return _Problem(
         arrays,
         (ids, weights),
         grads,
         expected=[(pooling @ old[0]).reshape(grads.shape), *new],
-        lookup_bytes=batch_bytes + 4 * dim * len(samples),
-        update_bytes=batch_bytes + 8 * int(touched.sum()) * sum(form.dim for form in layouts),
+        lookup_bytes=batch_bytes + arrays[0].itemsize * dim * len(samples),
+        update_bytes=batch_bytes + 2 * int(touched.sum()) * row_bytes,
     )
 
 
@@ -142,10 +148,10 @@ class _Runner:
         jit = functools.partial(jax.jit, compiler_options=compiler_options(device))
         sizes, layout, rule = workload.bag_sizes, workload.layout, workload.rule
         self._lookup = jit(functools.partial(kernel.lookup, bag_sizes=sizes, layout=layout))
-        self._update = jit(
-            functools.partial(kernel.update, bag_sizes=sizes, layout=layout, rule=rule),
-            donate_argnums=(0, 1),
-        )
+        update = functools.partial(kernel.update, bag_sizes=sizes, layout=layout, rule=rule)
+        if layout.dtype == "bfloat16":
+            update = functools.partial(update, rounding=Rounding.of_one_table(0, layout.dim))
+        self._update = jit(update, donate_argnums=(0, 1))
 
     def measure(self, problem: _Problem, distribution: str, repeats: int) -> Measurement:
         try:
@@ -166,8 +172,11 @@ class _Runner:
         results = [np.asarray(self._lookup(table, *batch))]
         update()
         for array, layout in zip((table, *state), _layouts(self._workload), strict=True):
-            rows = np.array(array).reshape(-1, layout.padded_dim)
+            rows = np.array(array, np.float32).reshape(-1, layout.padded_dim)
             results.append(rows[: self._workload.num_rows, : layout.dim])
+        if table.dtype == jnp.bfloat16:
+            step = 2**-7 * np.abs(problem.expected[1])
+            results[1] -= np.clip(results[1] - problem.expected[1], -step, step)
         error = np.max(
             [
                 np.max(np.abs(result - expected) / (1 + np.abs(expected)))

@@ -1,5 +1,6 @@
 """The reference back end: gathers, a sort and scatters that any PJRT device can run."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 
 from recjax.embeddings.kernels.interface import Kernel
 from recjax.embeddings.layout import RowLayout
+from recjax.embeddings.rounding import Rounding
 from recjax.embeddings.rules import SGD, RowRule, State, state_layouts
 from recjax.sharding.distinct import find_distinct
 
@@ -88,9 +90,11 @@ def update(
     bag_sizes: tuple[int, ...],
     layout: RowLayout,
     rule: RowRule,
+    rounding: Rounding | None = None,
 ) -> tuple[jax.Array, State]:
     """See `interface.Update`."""
-    if type(rule) is SGD and not rule.is_regularised:  # Linear, so repeats need not meet first.
+    # Such a step is linear, so repeats need not meet first.
+    if type(rule) is SGD and not rule.is_regularised and not rounding:
         return _add_grads(table, ids, -coefficients[0] * weights, grads, bag_sizes, layout), ()
 
     ids = jnp.where(_in_range(table, ids, layout), ids, -1)
@@ -101,15 +105,21 @@ def update(
     arrays, layouts = (table, *state), (layout, *state_layouts(rule, layout))
     old = [form.read(array, distinct) for form, array in zip(layouts, arrays, strict=True)]
     new_rows, new_state = rule.update(old[0], tuple(old[1:]), sums, coefficients)
+    if rounding:
+        new_rows = rounding.round(new_rows, distinct)
     # A scatter that is fused with reads of its own operand makes XLA copy the table.
     old, new = jax.lax.optimization_barrier((old, [new_rows, *new_state]))
-    table, *state_arrays = (
+
+    def put(form: RowLayout, array: jax.Array, before: jax.Array, after: jax.Array) -> jax.Array:
+        if not form.packed:
+            return form.write(array, distinct, after)
         # Packed rows share lines, so they add their change, which leaves the neighbours alone.
-        form.add(array, distinct, after - before, ascending=True)
-        if form.packed
-        else form.write(array, distinct, after)
-        for form, array, before, after in zip(layouts, arrays, old, new, strict=True)
-    )
+        add = functools.partial(form.add, ids=distinct, ascending=True)
+        if form.dtype == "float32":
+            return add(array, rows=after - before)
+        return add(add(array, rows=-before), rows=after)  # The difference would be rounded.
+
+    table, *state_arrays = map(put, layouts, arrays, old, new)
     return table, tuple(state_arrays)
 
 

@@ -129,7 +129,7 @@ def _saved_rows(source: Checkpoint, table: str, chunks: list[table_files.Chunk])
             if part.owner == 0:  # An offloaded table saves only the rows that were looked up.
                 yield from ((ids, 0, rows) for ids, rows in saved.initial_chunks(table))
             for records in part.read(source.path / "dynamic", saved.rows, saved.record):
-                yield records["key"].copy(), 0, records["values"][:, : saved.embedding_dim]
+                yield records["key"].copy(), 0, saved.values(records)[:, : saved.embedding_dim]
 
 
 def _copy_rows(writer: RowWriter, table: str, rows: Rows, new_ids: np.ndarray | None) -> None:

@@ -91,6 +91,18 @@ def test_sums_follow_the_order_of_the_batch_bit_for_bit(dim, num_rows):
     np.testing.assert_array_equal(suite.run_lookup(cpu.KERNEL, case), pooled)
 
 
+def test_long_bags_give_the_bits_of_short_ones():
+    """Row-wise Adagrad squares the gradient of a long bag once, for its first weight."""
+    long = suite.make_case(
+        RowLayout(20), suite.RULES[2], bag_sizes=(9, 0, 12), batch=30, num_rows=900
+    )
+    long.weights[:, :15] = np.arange(1, 31)[:, None] / 7
+    short = dataclasses.replace(long, bag_sizes=(1,) * 21, grads=long.grads[:, long.bag_of_column])
+    results = (jax.tree.leaves(suite.run_update(cpu.KERNEL, case)) for case in (long, short))
+    for found, expected in zip(*results, strict=True):
+        np.testing.assert_array_equal(found, expected)
+
+
 def test_all_devices_share_the_pool_inside_a_loop():
     case = large_case()
     mesh = jax.sharding.Mesh(jax.devices(), ("model",))

@@ -59,7 +59,10 @@ def contents(workdir, step):
                 (chunk["table"], chunk["state"]), np.full(shape, np.nan, "f4")
             )
             values = np.fromfile(
-                index.parent / chunk["file"], "<f4", count * width, offset=chunk["offset"]
+                index.parent / chunk["file"],
+                chunk.get("dtype", "<f4"),
+                count * width,
+                offset=chunk["offset"],
             )
             rows = whole[chunk["first_id"] :: chunk["stride"]][:count]
             rows[:, chunk["column"] : chunk["column"] + width] = values.reshape(count, width)
@@ -70,8 +73,10 @@ def contents(workdir, step):
                 c for p in parts for c in p.read(dynamic, getattr(p.tables[name], kind), record)
             ]
             records = np.concatenate([np.zeros(0, record), *found])
+            records = records[records["key"].argsort()]
             for field in set(record.names) - {"row", "slot", "last_used"}:
-                arrays[name, kind, field] = records[field][records["key"].argsort()]
+                is_values = field == "values"
+                arrays[name, kind, field] = table.values(records) if is_values else records[field]
     return arrays
 
 
