@@ -2,10 +2,14 @@
 
     python benchmarks/preprocess.py generate DIR [--files=10]
     python benchmarks/preprocess.py run DIR [--files=10] [--repeats=2]
+    python benchmarks/preprocess.py scaling DIR [--memory_mib=4] [--histories]
 
 `generate` writes synthetic files of 2.7M rows, 0.7 GB each, whose vocabularies grow as those of
 the Kaggle data do. `run` preprocesses the first file, alternating with the script, and then all
 files. Each run is a process of its own; times leave out imports, and peak memory includes them.
+
+`scaling` preprocesses a narrower log of 10 and of 100 times a small budget, and compares the CPU
+time and what was read, from the page cache too. It needs Linux, and removes its files.
 """
 
 import argparse
@@ -19,6 +23,7 @@ import time
 
 import numpy as np
 import polars as pl
+import psutil
 
 FILE_ROWS, PART_ROWS = 2_700_000, 100_000
 DENSE = [f"I{i}" for i in range(1, 14)]
@@ -27,14 +32,17 @@ KAGGLE_SIZES = [
     *(1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194, 27),
     *(14992, 5461306, 10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572),
 ]
+NARROW = ["label", "I1", "I2", "I3", "C1", "C3", "C10", "C12"]
 
 
-def generate_part(random):
+def generate_part(random, names=(*DENSE, *CATEGORICAL)):
     columns = {"label": pl.Series(random.random(PART_ROWS) < 0.25).cast(pl.Int8)}
-    for name in DENSE:
+    for name in (name for name in DENSE if name in names):
         values = pl.Series(np.exp(random.normal(2, 2, PART_ROWS)).astype(np.int64) - 1)
         columns[name] = values.scatter(np.flatnonzero(random.random(PART_ROWS) < 0.24), None)
     for name, size in zip(CATEGORICAL, KAGGLE_SIZES, strict=True):
+        if name not in names:
+            continue
         # Ranks are uniform in their logarithm, and a wide uniform tail keeps new values coming.
         u, kind = random.random((2, PART_ROWS))
         ranks = np.where(kind < 0.15, u * size, np.exp(u * np.log(size))).astype(np.uint32)
@@ -93,32 +101,87 @@ def measure(function, source, folder):
     return seconds
 
 
-def in_new_process(*arguments):
+def in_new_process(function, *arguments):
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(measure, *arguments).result()
+        return pool.submit(function, *arguments).result()
 
 
 def run(folder, num_files, repeats):
     seconds = {with_polars: [], with_recjax: []}
     for _ in range(repeats):
         for function, times in seconds.items():
-            times.append(in_new_process(function, folder / "day_0", folder))
+            times.append(in_new_process(measure, function, folder / "day_0", folder))
     polars, recjax = (np.median(times) for times in seconds.values())
     print(f"recjax has {polars / recjax:.2f}x the script's speed (synthetic data)")
     if num_files > 1:
-        large = in_new_process(with_recjax, f"{folder}/day_[0-{num_files - 1}]", folder)
+        large = in_new_process(measure, with_recjax, f"{folder}/day_[0-{num_files - 1}]", folder)
         print(f"{num_files}x the rows take {large / recjax:.1f}x the time")
+
+
+def costs(source, memory, histories):
+    """Returns the CPU seconds, the bytes read and the number of reads of one run."""
+    from recjax.config.loading import config_from_dict
+    from recjax.data import preprocess
+
+    def so_far():
+        counters = psutil.Process().io_counters()
+        return np.array([time.process_time(), counters.read_chars, counters.read_count])
+
+    data = {"dense": [{"columns": NARROW[1:4], "log": True, "clip_min": 0}]}
+    data["categorical"] = [{"columns": NARROW[4:], "type": "hex"}]
+    if histories:
+        data |= {"time": "I1", "group": "C12", "history": {"features": ["C10"], "length": 2}}
+    config = config_from_dict({"data": data}).data
+    with tempfile.TemporaryDirectory(dir=source.parent) as scratch:
+        first_rows = pl.read_csv(source, n_rows=1000, infer_schema=False)
+        preprocess(config, first_rows, f"{scratch}/warm")  # Imports what the run needs.
+        before = so_far()
+        preprocess(config, source, f"{scratch}/output", memory=memory)
+        return so_far() - before
+
+
+def scaling(folder, memory, histories):
+    folder.mkdir(parents=True, exist_ok=True)
+    random = np.random.default_rng(0)
+    row_bytes = len(generate_part(random, NARROW).write_csv()) / PART_ROWS
+    step = int(memory / row_bytes) + 1
+    found, num_rows = [], 0
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        source = pathlib.Path(scratch, "log.csv")
+        for multiple in 10, 100:
+            with open(source, "ab") as file:
+                while (room := multiple * step - num_rows) > 0:
+                    part = generate_part(random, NARROW).head(room)
+                    part = part.with_columns(pl.col("I1").fill_null(0))  # It serves as the time.
+                    part.write_csv(file, include_header=not num_rows)
+                    num_rows += part.height
+            found.append(in_new_process(costs, source, memory, histories))
+            seconds, num_bytes, num_reads = found[-1]
+            print(
+                f"{num_rows:>11,} rows, {source.stat().st_size / memory:3.0f}x the budget: "
+                f"{seconds:6.1f} CPU s, {num_bytes / 1e6:7,.0f} MB in {num_reads:9,.0f} reads",
+                flush=True,
+            )
+    cpu, num_bytes, num_reads = found[1] / found[0]
+    print(
+        f"10x the rows take {cpu:.1f}x the CPU time, {num_bytes:.1f}x the bytes read and "
+        f"{num_reads:.1f}x the reads (synthetic data)"
+    )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("action", choices=["generate", "run"])
+    parser.add_argument("action", choices=["generate", "run", "scaling"])
     parser.add_argument("folder", type=pathlib.Path)
     parser.add_argument("--files", type=int, choices=range(1, 11), default=10)
     parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--memory_mib", type=int, default=4)
+    parser.add_argument("--histories", action="store_true")
     options = parser.parse_args()
     if options.action == "generate":
         generate(options.folder, options.files)
+    elif options.action == "scaling":
+        scaling(options.folder.resolve(), options.memory_mib * 2**20, options.histories)
     else:
         run(options.folder.resolve(), options.files, options.repeats)

@@ -45,7 +45,7 @@ def write_file(path: Path, blocks: Iterable[Block], transform: Transform) -> lis
     # Ids are shuffled, so a dictionary or compression would halve the size at twice the time.
     options = {"use_dictionary": False, "compression": "none", "write_statistics": False}
     with (
-        commit_file(path) as file,
+        commit_file(path, tidy=False) as file,
         pq.ParquetWriter(file, schema, write_batch_size=layout.block_rows, **options) as writer,
     ):
         for block in blocks:

@@ -58,8 +58,8 @@ class Disk:
         with io.FileIO(path) as file:
             return file.readall()
 
-    def writer(self, path: str) -> Any:
-        return _PartialFile(os.path.realpath(path))
+    def writer(self, path: str, tidy: bool) -> Any:
+        return _PartialFile(os.path.realpath(path), tidy)
 
     def create_new(self, path: str, data: bytes) -> None:
         self.make_folder(os.path.dirname(path))
@@ -86,11 +86,11 @@ class Disk:
 class _PartialFile(io.FileIO):
     """A hidden file beside `target`, which takes its place on `commit`."""
 
-    def __init__(self, target: str) -> None:
+    def __init__(self, target: str, tidy: bool) -> None:
         folder, name = os.path.split(target)
         os.makedirs(folder, exist_ok=True)
         name = name[:48]  # A name may have 255 bytes.
-        for other in os.listdir(folder):  # What a killed writer of this file has left.
+        for other in os.listdir(folder) if tidy else ():  # What a killed writer has left.
             left = _PARTIAL.fullmatch(other)
             if left and left["name"] == name and not psutil.pid_exists(int(left["pid"])):
                 with contextlib.suppress(OSError):
@@ -165,7 +165,7 @@ class Bucket:
     def read(self, path: str) -> bytes:
         return self._files.cat_file(path)
 
-    def writer(self, path: str) -> Any:
+    def writer(self, path: str, tidy: bool) -> Any:
         return _Upload(self._files, path)
 
     def create_new(self, path: str, data: bytes) -> None:

@@ -219,13 +219,17 @@ class _Stream(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def commit_file(path: Path) -> Iterator[IO[bytes]]:
+def commit_file(path: Path, *, tidy: bool = True) -> Iterator[IO[bytes]]:
     """Yields a file to write bytes to, which replaces `path` when the block ends well.
 
     Readers see the old file or the new one, whole, and the new one survives the loss of this
     machine. Missing folders are made.
+
+    Args:
+        tidy: Lists the folder, to remove what a killed writer of this file has left. One of
+            thousands of files in a new folder can do without.
     """
-    raw = path._do("write", path._backend.writer, os.fspath(path))
+    raw = path._do("write", path._backend.writer, os.fspath(path), tidy)
     stream = _Stream(path, raw)
     file = io.BufferedWriter(stream, 2**20)
     try:

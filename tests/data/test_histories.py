@@ -11,7 +11,8 @@ import pytest
 import recjax
 from recjax.config.loading import config_from_dict
 from recjax.data import encode_dataset, prepare
-from recjax.data.preprocessing import histories
+from recjax.data.preprocessing import exchange, histories
+from recjax.data.sources import formats
 from recjax.tasks.catalogue import Catalogue
 from recjax.training.evaluation import saved_run
 
@@ -129,8 +130,12 @@ def test_the_result_does_not_depend_on_files_or_memory(log, packed, tmp_path, mo
     for number, part in enumerate(log.iter_slices(70)):
         part.write_parquet(tmp_path / f"log/{number}.parquet")
     monkeypatch.setattr(histories, "_BYTES_PER_SPILL", 2**11)
+    monkeypatch.setattr(formats, "_MAX_FILES_IN_PIECE", 1)
     monkeypatch.setattr(histories, "runs", lambda spills, _: ([each] for each in spills))
-    assert prepare(settings, tmp_path / "log", tmp_path, seed=0).fingerprint == whole.fingerprint
+    for limit in 80, 1:
+        monkeypatch.setattr(exchange, "MAX_DIRECT_FILES", limit)
+        found = prepare(settings, tmp_path / "log", tmp_path / str(limit), seed=0)
+        assert found.fingerprint == whole.fingerprint
 
 
 def test_the_catalogue_has_the_training_items_own_ids_counts_and_last_columns(tmp_path):

@@ -32,7 +32,7 @@ from recjax.data import (
     preprocess,
     store,
 )
-from recjax.data.preprocessing import pipeline, spill, workers
+from recjax.data.preprocessing import exchange, pipeline, spill, workers
 from recjax.data.sources import frames
 from recjax.errors import InputError
 from recjax.storage import Lease, Path
@@ -115,8 +115,12 @@ def assert_same_data(data, reference):
     assert_same(whole(data.eval), whole(reference.eval))
 
 
-@pytest.mark.parametrize(("source", "memory"), [("many", "2GiB"), ("one.csv", "1MiB")])
-def test_chunked_equals_one_pass(source, memory, folder, reference, tmp_path):
+@pytest.mark.parametrize(
+    ("source", "memory", "limit"),
+    [("many", "2GiB", 80), ("one.csv", "1MiB", 80), ("one.csv", "1MiB", 2)],
+)
+def test_chunked_equals_one_pass(source, memory, limit, folder, reference, tmp_path, monkeypatch):
+    monkeypatch.setattr(exchange, "MAX_DIRECT_FILES", limit)
     data = preprocess(CONFIG, folder / source, tmp_path / "out", seed=1, memory=memory)
     assert_same_data(data, reference)
     assert os.listdir(tmp_path) == ["out"]
@@ -130,9 +134,10 @@ def test_chunked_equals_one_pass_with_side_tables_times_and_sampling(folder, joi
 
 
 @pytest.mark.slow
-def test_dask_equals_one_pass(folder, reference, joined, tmp_path):
+def test_dask_equals_one_pass(folder, reference, joined, tmp_path, monkeypatch):
     import distributed
 
+    monkeypatch.setattr(exchange, "MAX_DIRECT_FILES", 1)
     options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
     options |= {"scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
     with distributed.LocalCluster(n_workers=2, **options) as cluster:

@@ -6,6 +6,7 @@ whole vocabulary.
 
 import collections
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,12 +15,15 @@ import numpy as np
 from recjax.data import hashing
 from recjax.data.block import Slot
 from recjax.data.counts import records_of
+from recjax.data.preprocessing import exchange
 from recjax.data.preprocessing.spill import Spill, runs
 from recjax.data.preprocessing.split import Placed
 from recjax.data.preprocessing.workers import Workers
 from recjax.data.schema import MAX_VOCABULARY_SIZE, SparseColumn
 from recjax.deferred import pl
 from recjax.errors import InputError
+
+_RECORD = np.dtype([("key", "u8"), ("count", "u8")])
 
 
 class Part(NamedTuple):
@@ -43,32 +47,42 @@ def count(
 ) -> dict[str, list[Part]]:
     """Returns the hashes of each table, by rising ranges."""
     thresholds = {column.table_name: column.frequency_threshold for column in slots}
-    max_keys, scratch = workers.task_bytes // 16, workers.new_folder()
+    max_keys, scratch, merged = workers.task_bytes // 16, workers.new_folder(), workers.new_folder()
+    # The ranges are not known yet. These are as many as files that are read directly can need.
+    groups = _ranges(2 * exchange.MAX_DIRECT_FILES)
     owners = []
     tasks: list[tuple] = []
     for column, slot in slots.items():
         for run in runs(training, max_keys // column.bag_size):
             owners.append(column.table_name)
-            tasks.append((run, slot, f"{scratch}/counts-{len(tasks)}"))
-    files: dict[str, list[tuple[str, int]]] = collections.defaultdict(list)
-    sizes = workers.map("Counting", _count, tasks)
-    for table, task, size in zip(owners, tasks, sizes, strict=True):
-        files[table] += [(task[-1], size)] if size else []
+            tasks.append((run, slot, groups, f"{scratch}/{len(tasks)}"))
+    files: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
+    for table, task, own in zip(owners, tasks, workers.map("Counting", _count, tasks), strict=True):
+        if own[-1]:
+            files[table][task[-1]] = own
     owners = []
     merges: list[tuple] = []
-    for table, threshold in thresholds.items():
-        num_ranges = -(-2 * sum(size for _, size in files[table]) // max_keys)
-        for i in range(num_ranges):
-            bounds = (i * 2**64 // num_ranges, (i + 1) * 2**64 // num_ranges - 1)
+    for number, (table, found) in enumerate(files.items()):
+        cuts = np.array([*found.values()], np.int64)
+        needed = -(-2 * int(cuts[:, -1].sum()) // max_keys)
+        starts = _ranges(min(needed, 2 * len(found)))
+        first = _ranges(exchange.num_groups(len(starts), len(found)))
+        dealt = exchange.Dealt([*found], cuts[:, :: max(len(groups) // len(first), 1)])
+        os.mkdir(folder := f"{scratch}/table-{number}")
+        for share in exchange.shares(exchange.regroup(dealt, starts, _RECORD, workers, folder)):
             owners.append(table)
-            path = f"{scratch}/merged-{len(merges)}"
-            merges.append((files[table], bounds, threshold, path))
+            merges.append((share, thresholds[table], f"{merged}/{len(merges)}"))
     parts: dict[str, list[Part]] = {table: [] for table in thresholds}
     for table, part in zip(owners, workers.map("Merging", _merge, merges), strict=True):
         parts[table].append(part)
-    for task in tasks:
-        os.remove(task[-1])
+    shutil.rmtree(scratch)
     return parts
+
+
+def _ranges(at_least: int) -> np.ndarray:
+    """Returns the hashes at which equal ranges start. Their number is a power of two."""
+    count = 1 << (at_least - 1).bit_length()
+    return np.array([i * 2**64 // count for i in range(count)], np.uint64)
 
 
 def keys_of(spill: Spill, slot: Slot, rows: np.ndarray | slice) -> np.ndarray:
@@ -80,8 +94,8 @@ def keys_of(spill: Spill, slot: Slot, rows: np.ndarray | slice) -> np.ndarray:
     return keys.ravel()
 
 
-def _count(run: list[Placed], slot: Slot, path: str) -> int:
-    """Writes a feature's distinct hashes, rising, and then their counts; returns how many."""
+def _count(run: list[Placed], slot: Slot, groups: np.ndarray, path: str) -> np.ndarray:
+    """Writes a feature's distinct hashes, rising, with their counts; returns the groups' cuts."""
     parts = [keys_of(placed.spill, slot, placed.training()) for placed in run]
     keys = _sorted(np.concatenate(parts))
     starts = firsts(keys)
@@ -89,10 +103,11 @@ def _count(run: list[Placed], slot: Slot, path: str) -> int:
     # Most keys of a large vocabulary occur once, and placing the others beats an argsort of all.
     ordered, repeated = _sorted(hashes), np.flatnonzero(counts > 1)
     repeated = repeated[pl.Series(hashes[repeated]).arg_sort().to_numpy()]
-    ordered_counts = np.ones(len(ordered), np.uint64)
-    ordered_counts[ordered.searchsorted(hashes[repeated])] = counts[repeated]
-    _write(path, ordered, ordered_counts)
-    return len(ordered)
+    counted = np.empty(len(ordered), _RECORD)
+    counted["key"], counted["count"] = ordered, 1
+    counted["count"][ordered.searchsorted(hashes[repeated])] = counts[repeated]
+    _write(path, counted)
+    return np.append(ordered.searchsorted(groups), len(ordered)).astype(np.uint32)
 
 
 def _sorted(keys: np.ndarray) -> np.ndarray:
@@ -100,9 +115,9 @@ def _sorted(keys: np.ndarray) -> np.ndarray:
     return pl.Series(keys).sort(multithreaded=False).to_numpy()
 
 
-def _write(path: str, hashes: np.ndarray, counts: np.ndarray) -> None:
+def _write(path: str, *arrays: np.ndarray) -> None:
     with open(path, "wb") as file:
-        file.writelines(np.ascontiguousarray(each).data for each in (hashes, counts))
+        file.writelines(np.ascontiguousarray(each).view(np.uint8).data for each in arrays)
 
 
 def firsts(ordered: np.ndarray) -> np.ndarray:
@@ -110,19 +125,13 @@ def firsts(ordered: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.append(len(ordered) > 0, ordered[1:] != ordered[:-1]))
 
 
-def _merge(
-    files: list[tuple[str, int]], bounds: tuple[int, int], threshold: int, path: str
-) -> Part:
-    """Sums the counts of the hashes within `bounds`, and writes them."""
-    parts = []
-    for name, size in files:
-        run = np.memmap(name, np.uint64, "r", shape=(2, size))
-        start = run[0].searchsorted(np.uint64(bounds[0]))
-        parts.append(np.array(run[:, start : run[0].searchsorted(np.uint64(bounds[1]), "right")]))
-    hashes, counts = parts[0]
-    if len(parts) > 1:
-        merged = np.concatenate(parts, axis=1)
-        hashes, counts = merged.take(merged[0].argsort(kind="stable"), axis=1)
+def _merge(share: exchange.Share, threshold: int, path: str) -> Part:
+    """Sums the counts of each hash of a range, and writes them."""
+    found = share.read(_RECORD)
+    hashes, counts = found["key"], found["count"]
+    if (hashes[1:] <= hashes[:-1]).any():
+        found = found.take(hashes.argsort(kind="stable"))
+        hashes, counts = found["key"], found["count"]
         starts = firsts(hashes)
         hashes, counts = hashes[starts], np.add.reduceat(counts, starts)
     _write(path, hashes, counts)

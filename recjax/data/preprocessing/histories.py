@@ -7,6 +7,7 @@ the number of events alone, so the result does not depend on files, workers or m
 import collections
 import dataclasses
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from recjax.data import hashing
 from recjax.data.block import Block
 from recjax.data.parser.layout import ParsedLayout
-from recjax.data.preprocessing import spill
+from recjax.data.preprocessing import exchange, spill
 from recjax.data.preprocessing.spill import Spill, runs
 from recjax.data.preprocessing.split import EVAL, TEST, TRAIN, Rule
 from recjax.data.preprocessing.workers import Workers
@@ -34,26 +35,25 @@ def build(
         rule: Gives their parts.
         last: If above 0, so many of each user's last events are held out instead.
     """
-    folder, num_buckets = (
-        workers.new_folder(),
-        1 + sum(s.num_rows for s in log) // _EVENTS_PER_BUCKET,
-    )
-    max_rows = workers.task_bytes // _record(schema).itemsize
+    folder, events, record = workers.new_folder(), workers.new_folder(), _record(schema)
+    num_buckets = 1 + sum(each.num_rows for each in log) // _EVENTS_PER_BUCKET
+    starts = np.arange(num_buckets, dtype=np.uint64)
+    own_runs = list(runs(log, workers.task_bytes // record.itemsize))
+    groups = exchange.first_groups(starts, len(own_runs))
     whole = dataclasses.replace(rule, keep_negatives=1.0)
     tasks = [
-        (schema, run, whole, num_buckets, f"{folder}/events-{i}")
-        for i, run in enumerate(runs(log, max_rows))
+        (schema, run, whole, num_buckets, groups, f"{events}/{i}") for i, run in enumerate(own_runs)
     ]
-    cuts, paths = np.array(workers.map("Grouping", _scatter, tasks)), [task[-1] for task in tasks]
-    buckets = [
-        (schema, paths, cuts[:, i : i + 2], last, f"{folder}/{i}") for i in range(num_buckets)
-    ]
+    cuts = np.array(workers.map("Grouping", _scatter, tasks))
+    dealt = exchange.Dealt([task[-1] for task in tasks], cuts)
+    os.mkdir(again := f"{events}/again")
+    shares = exchange.shares(exchange.regroup(dealt, starts, record, workers, again))
+    buckets = [(schema, share, last, f"{folder}/{i}") for i, share in enumerate(shares)]
     spills, num_rows = [], 0
     for each in (each for found in workers.map("Histories", _bucket, buckets) for each in found):
         spills.append(dataclasses.replace(each, first_row=num_rows))
         num_rows += each.num_rows
-    for path in paths:
-        os.remove(path)
+    shutil.rmtree(events)
     layout = ParsedLayout(schema)  # Its line of times now holds each row's part.
     weight = layout.weights.get(schema.labels[0].name)
     by_part = Rule(cuts=(EVAL, TEST), time=layout.time, label_weight=weight, seed=rule.seed)
@@ -61,11 +61,14 @@ def build(
 
 
 def _record(schema: Schema) -> np.dtype:
-    return np.dtype([*ParsedLayout(schema.of_log).record.descr, ("part", "i8")])
+    """An event in one piece, with its bucket as the key."""
+    return np.dtype([*ParsedLayout(schema.of_log).record.descr, ("part", "i8"), ("key", "u8")])
 
 
-def _scatter(schema: Schema, run: list[Spill], rule: Rule, count: int, path: str) -> np.ndarray:
-    """Writes a run's events by bucket, each in the log's order, and returns where those start."""
+def _scatter(
+    schema: Schema, run: list[Spill], rule: Rule, count: int, groups: np.ndarray, path: str
+) -> np.ndarray:
+    """Deals a run's events to groups of the `count` buckets, and returns where those start."""
     records, done = np.empty(sum(each.num_rows for each in run), _record(schema)), 0
     for each in run:
         own = records[done : (done := done + each.num_rows)]
@@ -74,22 +77,12 @@ def _scatter(schema: Schema, run: list[Spill], rule: Rule, count: int, path: str
             own[field] = matrix.T
         os.remove(each.path)
     users = records["keys"][:, ParsedLayout(schema.of_log).group]
-    buckets = (hashing.mix(users) % np.uint64(count)).astype(np.intp)
-    records[buckets.argsort(kind="stable")].tofile(path)
-    return np.append(0, np.bincount(buckets, minlength=count).cumsum())
+    records["key"] = hashing.mix(users) % np.uint64(count)
+    return exchange.deal(path, records, groups)
 
 
-def _bucket(
-    schema: Schema, paths: Sequence[str], cuts: np.ndarray, last: int, prefix: str
-) -> list[Spill]:
-    kind = _record(schema)
-    records = np.concatenate(
-        [
-            np.fromfile(path, kind, stop - start, offset=start * kind.itemsize)
-            for path, (start, stop) in zip(paths, cuts, strict=True)
-        ]
-    )
-    events, layout = _Events(schema, records, last), ParsedLayout(schema)
+def _bucket(schema: Schema, share: exchange.Share, last: int, prefix: str) -> list[Spill]:
+    events, layout = _Events(schema, share.read(_record(schema)), last), ParsedLayout(schema)
     blocks = (block for part in (TRAIN, EVAL, TEST) for block in events.rows(part))
     return [spill.write(f"{prefix}-{i}", block, layout) for i, block in enumerate(blocks)]
 

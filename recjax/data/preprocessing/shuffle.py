@@ -1,14 +1,16 @@
-"""Step 4: encodes the rows and moves each to its position, through one more scratch copy."""
+"""Step 4: encodes the rows and moves each to its position, by way of `exchange`."""
 
 import collections
 import dataclasses
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from recjax.data import store
 from recjax.data.block import Block
+from recjax.data.preprocessing import exchange
 from recjax.data.preprocessing.spill import runs
 from recjax.data.preprocessing.split import NAMES, TRAIN, Placed, Split
 from recjax.data.preprocessing.workers import Workers
@@ -48,13 +50,19 @@ def write(
             store.write_listing(folder / name, own, transform)
             paths += [folder / name / store.file_name(i) for i in range(len(own))]
             sizes += own
-    starts = np.cumsum([0, *sizes])
-    tasks = [
-        (run, split, saved, starts, f"{scratch}/{i}") for i, run in enumerate(runs(rows, max_rows))
-    ]
+    starts, record = np.cumsum([0, *sizes[:-1]], dtype=np.uint64)[: len(sizes)], _record(transform)
+    # Threads share the vocabularies' mapping, whose pages each task would otherwise fault in anew.
+    shared = transform if workers.are_local else saved
+    own_runs = list(runs(rows, max_rows))
+    groups = exchange.first_groups(starts, len(own_runs))
+    tasks = [(run, split, shared, groups, f"{scratch}/{i}") for i, run in enumerate(own_runs)]
     scattered = workers.map("Encoding", _scatter, tasks)
-    cuts, sources = np.array([each for each, _ in scattered]), [task[-1] for task in tasks]
-    gathers = [(sources, cuts[:, i : i + 2], saved, path) for i, path in enumerate(paths)]
+    cuts = np.array([each for each, _ in scattered]).reshape(len(tasks), len(groups) + 1)
+    dealt = exchange.Dealt([task[-1] for task in tasks], cuts)
+    shares = exchange.shares(exchange.regroup(dealt, starts, record, workers, workers.new_folder()))
+    if not exchange.is_direct(len(tasks)):
+        shutil.rmtree(scratch)
+    gathers = [(*each, shared) for each in zip(shares, starts, paths, strict=True)]
     checksums = [each for file in workers.map("Writing", _gather, gathers) for each in file]
     totals = _unseen_counts()
     for _, counts in scattered:
@@ -69,22 +77,25 @@ def _unseen_counts() -> dict[str, np.ndarray]:
 
 
 def _record(transform: Transform) -> np.dtype:
-    """A row in one piece, with its place in its file."""
-    return np.dtype([*transform.layout.record.descr, ("at", "i4")])
+    """A row in one piece, with its position as the key."""
+    return np.dtype([*transform.layout.record.descr, ("key", "u8")])
+
+
+def _loaded(shared: Transform | Path) -> Transform:
+    return shared if isinstance(shared, Transform) else Transform.load(shared, verify=False)
 
 
 def _scatter(
-    run: list[Placed], split: Split, saved: Path, starts: np.ndarray, path: str
+    run: list[Placed], split: Split, shared: Transform | Path, groups: np.ndarray, path: str
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Writes a run's rows grouped by output file.
+    """Deals a run's rows to the groups of output files that start at the positions `groups`.
 
     Returns:
         Where each group starts, and by feature the `Unseen` of the held-out rows.
     """
-    transform = Transform.load(saved, verify=False)
+    transform = _loaded(shared)
     records = np.empty(sum(sum(placed.counts) for placed in run), _record(transform))
-    files, done = np.empty(len(records), np.min_scalar_type(len(starts))), 0
-    unseen = _unseen_counts()
+    unseen, done = _unseen_counts(), 0
     for placed in run:
         block, positions = _encode(placed, split, transform)
         os.remove(placed.spill.path)
@@ -94,15 +105,10 @@ def _scatter(
             for name, counts in transform.count_unseen(transform.layout.to_batch(held).ids).items():
                 unseen[name] += counts
         span = slice(done, done := done + block.num_rows)
-        files[span] = starts.searchsorted(positions, "right") - 1
-        records["at"][span] = positions - starts[files[span]]
+        records["key"][span] = positions
         for field, matrix in zip(Block._fields, block, strict=True):
             _transpose(matrix.T, records[field][span])
-    order = files.argsort(kind="stable")
-    with open(path, "wb") as file:
-        for start in range(0, len(order), 16 * _TILE_ROWS):
-            file.write(records.take(order[start : start + 16 * _TILE_ROWS]).view(np.uint8).data)
-    return np.append(0, np.bincount(files, minlength=len(starts) - 1).cumsum()), dict(unseen)
+    return exchange.deal(path, records, groups), dict(unseen)
 
 
 def _encode(placed: Placed, split: Split, transform: Transform) -> tuple[Block, np.ndarray]:
@@ -118,23 +124,17 @@ def _encode(placed: Placed, split: Split, transform: Transform) -> tuple[Block, 
     return block.take(kept), positions[kept]
 
 
-def _gather(sources: list[str], cuts: np.ndarray, saved: Path, path: Path) -> list[store.Checksums]:
-    """Collects one output file's rows from every run."""
-    transform = Transform.load(saved, verify=False)
-    records, done = np.empty(np.diff(cuts).sum(), _record(transform)), 0
-    for source, (start, stop) in zip(sources, cuts, strict=True):
-        with open(source, "rb") as file:
-            file.seek(start * records.itemsize)
-            done += (
-                file.readinto(records[done : done + stop - start].view(np.uint8))
-                // records.itemsize
-            )
-    assert done == len(records)
-    order = np.empty(done, np.intp)
-    order[records["at"]] = np.arange(done)
+def _gather(
+    share: exchange.Share, first: np.uint64, path: Path, shared: Transform | Path
+) -> list[store.Checksums]:
+    """Writes the output file that starts at the position `first`."""
+    transform = _loaded(shared)
+    records = share.read(_record(transform))
+    order = np.empty(len(records), np.intp)
+    order[(records["key"] - first).view(np.int64)] = np.arange(len(records))
 
     def blocks() -> Iterator[Block]:
-        for start in range(0, done, transform.layout.block_rows):
+        for start in range(0, len(records), transform.layout.block_rows):
             rows = records.take(order[start : start + transform.layout.block_rows])
             block = transform.layout.zeros(len(rows))
             for field, matrix in zip(Block._fields, block, strict=True):
