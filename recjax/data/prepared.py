@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import json
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,7 +17,7 @@ from recjax.data.batch import Batch
 from recjax.data.config import DataConfig
 from recjax.data.loader import Dataset
 from recjax.data.parser import Parser, side_tables
-from recjax.data.preprocessing import pipeline
+from recjax.data.preprocessing import pipeline, stages
 from recjax.data.preprocessing.workers import Workers
 from recjax.data.profile import Profile
 from recjax.data.schema import KEY_RULES, Feature, LabelColumn
@@ -24,7 +25,7 @@ from recjax.data.sources import discovery
 from recjax.data.sources.chunk import Request
 from recjax.data.transform import Transform
 from recjax.errors import InputError
-from recjax.storage import Path, check_free, commit_folder, manifest
+from recjax.storage import Path, check_free, commit_folder, is_bucket, manifest
 
 SYNTHETIC = "synthetic"
 DEFAULT_MEMORY = "2GiB"
@@ -87,6 +88,7 @@ def prepare(
     """Returns the source's rows, preprocessing them unless that has been done.
 
     Of several processes that share `cache_dir`, the first preprocesses and the others wait for it.
+    A call that is interrupted keeps its finished stages for the next.
 
     Args:
         config: The columns and their treatment.
@@ -125,8 +127,13 @@ def prepare(
         if found != key_rules:
             folder = Path(f"{folder}-{key_rules}")
     workers = Workers(DEFAULT_MEMORY, None, show_progress, on_progress)
-    write = functools.partial(pipeline.fit_and_write, config, sources, folder, workers, seed=seed)
-    _write_once(folder, lambda: write(raw_keys=raw_keys, key_rules=rules, earlier=continue_from))
+
+    def write() -> None:
+        _remove_abandoned(folder)
+        fill = functools.partial(pipeline.fit_and_write, config, sources, folder, workers)
+        fill(seed=seed, raw_keys=raw_keys, key_rules=rules, earlier=continue_from)
+
+    _write_once(folder, write)
     return _open(folder)
 
 
@@ -146,11 +153,12 @@ def preprocess(
     """Fits the transform on raw rows, and writes it and the shuffled rows to a new folder.
 
     The rows and their order depend on neither the source's files, `memory` nor `scheduler`.
+    If it is interrupted, the same call goes on after the last stage that was finished.
 
     Args:
         config: The columns and their treatment: `load_config(...).data`.
         source: A file, folder or glob; a `tfds://` name; or a Polars, pandas or Arrow table.
-        output: A folder that is empty or does not exist.
+        output: A folder that is empty, does not exist, or was left unfinished.
         seed: Of the shuffle and a random split.
         raw_keys: Keeps every feature's int64 keys.
         memory: The budget of this process or of each Dask worker, in bytes or like "2GiB".
@@ -174,7 +182,7 @@ def preprocess(
     rules = earlier.schema.key_rules if earlier else KEY_RULES
     schema = dataclasses.replace(config.schema(), key_rules=rules)
     sources = pipeline.find_sources(config, source, schema)
-    with commit_folder(folder, pipeline.PARTS):
+    with commit_folder(folder, pipeline.PARTS, kept=pipeline.KEPT):
         arguments = config, sources, folder, workers
         pipeline.fit_and_write(*arguments, seed=seed, raw_keys=raw_keys, earlier=earlier)
     return _open(folder)
@@ -267,11 +275,24 @@ def _write_once(folder: Path, write: Callable[[], None]) -> None:
                     return
                 raise
             try:
-                stack.enter_context(commit_folder(folder, pipeline.PARTS))
+                stack.enter_context(commit_folder(folder, pipeline.PARTS, kept=pipeline.KEPT))
             except InputError:
                 time.sleep(_WAIT_S)
             else:
                 write()
+
+
+def _remove_abandoned(own: Path) -> None:
+    """Removes what interrupted runs with other input or settings have left beside `own`."""
+    for folder in own.parent.iterdir():
+        if folder == own or not re.fullmatch(r"[0-9a-f]{32}(-[0-9]+)?", folder.name):
+            continue
+        if (folder / stages.FOLDER).exists() and not discovery.is_preprocessed(folder):
+            with contextlib.suppress(InputError, OSError):  # Its writer is alive, or another user.
+                with commit_folder(folder, pipeline.PARTS, kept=pipeline.KEPT):
+                    stages.discard(folder)
+                if not is_bucket(folder):
+                    os.rmdir(folder)
 
 
 def _in_cache(cache: Path) -> Path:

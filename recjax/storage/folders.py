@@ -23,7 +23,7 @@ def check_free(path: Path, parts: Sequence[str], *, beside: Sequence[str] = ()) 
 
 @contextlib.contextmanager
 def commit_folder(
-    path: Path, parts: Sequence[str], *, beside: Sequence[str] = ()
+    path: Path, parts: Sequence[str], *, beside: Sequence[str] = (), kept: Sequence[str] = ()
 ) -> Iterator[None]:
     """Holds a folder for the block to fill, and empties it again if the block fails.
 
@@ -34,25 +34,28 @@ def commit_folder(
         parts: The names that the block may write in the folder; nothing else is ever removed. The
             first is the manifest, which the block writes last.
         beside: Names that may be there already, and that stay.
+        kept: Those of `parts` that a failed block leaves to the next, and a good one removes.
 
     Raises:
         InputError: If the folder holds anything else, or another writer has it.
     """
     check_free(path, parts, beside=beside)
-    is_new = not path.exists()
+    is_new, cleared = not path.exists(), [name for name in parts if name not in kept]
     try:
         with Lease(path / UNFINISHED, strict=True) as lease:
             if not lease.took_over and len(_names(path, beside)) > 1:  # A rival has just finished.
                 raise _occupied(path)
             try:
                 if lease.took_over:
-                    _clear(path, parts)
+                    _clear(path, cleared)
                 yield
                 lease.check()
             except BaseException:
                 try:
                     lease.check()
-                    _clear(path, parts)
+                    _clear(path, cleared)
+                    if any((path / name).exists() for name in kept):
+                        lease.abandon()
                 except (InputError, OSError, TransientError):
                     lease.abandon()
                 raise

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 from unittest import mock
@@ -7,6 +8,7 @@ import pytest
 from recjax.cli.endings import Terminated
 from recjax.cli.main import run
 from recjax.data import store
+from recjax.data.preprocessing import spill
 from tests.data import samples
 
 TINY = ["model.bottom=[4]", "model.top=[1]", "embeddings.dim=4", "eval.batch_size=256"]
@@ -27,12 +29,29 @@ def test_preprocess_reports_mistakes_and_its_result(tmp_path, capsys):
     assert "Writing" in printed.err
 
 
-def test_sigterm_leaves_no_scratch_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "write_listing", mock.Mock(side_effect=Terminated))
-    source = samples.write(tmp_path / "raw.tsv", samples.criteo_rows(14))
-    with pytest.raises(Terminated):
-        run(["preprocess", *CONFIG, f"--data={source}", f"--output={tmp_path / 'out'}"])
-    assert os.listdir(tmp_path) == ["raw.tsv"]
+def test_sigterm_leaves_only_the_finished_stages(tmp_path):
+    source, output = samples.write(tmp_path / "raw.tsv", samples.criteo_rows(14)), tmp_path / "out"
+    command = ["preprocess", *CONFIG, f"--data={source}", f"--output={output}"]
+    with mock.patch.object(store, "write_file", side_effect=Terminated), pytest.raises(Terminated):
+        run(command)
+    assert sorted(os.listdir(output)) == ["_scratch", "_unfinished.json"]
+    with mock.patch.object(spill, "parse", side_effect=AssertionError):
+        assert run(command) == 0
+    assert sorted(os.listdir(output)) == ["_recjax.json", "eval", "train", "transform"]
+
+
+@pytest.mark.slow
+def test_train_goes_on_with_its_preprocessing(tmp_path):
+    source, workdir = (
+        samples.write(tmp_path / "raw.tsv", samples.criteo_rows(140)),
+        tmp_path / "run",
+    )
+    command = ["train", *CONFIG, f"--data={source}", f"--workdir={workdir}"]
+    with mock.patch.object(store, "write_file", side_effect=OSError(errno.ENOSPC, "No space left")):
+        assert run(command) == 2
+    with mock.patch.object(spill, "parse", side_effect=AssertionError):
+        assert run(command) == 0
+    assert not [*workdir.rglob("_scratch"), *workdir.rglob("_unfinished.json")]
 
 
 @pytest.fixture(scope="module")

@@ -16,12 +16,12 @@ def exchanged(keys, starts, folder):
     records["number"], records["key"] = np.arange(len(keys)), keys
     files = records.reshape(-1, FILE_RECORDS)
     groups = exchange.first_groups(starts, len(files))
-    paths = [f"{folder}/first-{i}" for i in range(len(files))]
+    paths = [f"{folder}/first-{i}.rows" for i in range(len(files))]
     cuts = [exchange.deal(path, own, groups) for path, own in zip(paths, files, strict=True)]
     workers = Workers("1MiB", None, False)
-    with workers.started(str(folder)):
+    with workers.started():
         workers.task_bytes = FILE_RECORDS * RECORD.itemsize
-        dealt = exchange.Dealt(paths, np.array(cuts))
+        dealt = exchange.Dealt(paths, len(groups), np.array(cuts))
         regrouped = exchange.regroup(dealt, starts, RECORD, workers, str(folder))
     return [share.read(RECORD)["number"].tolist() for share in exchange.shares(regrouped)]
 

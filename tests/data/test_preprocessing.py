@@ -10,6 +10,7 @@ import os
 import statistics
 import threading
 import types
+from unittest import mock
 
 import numpy as np
 import polars as pl
@@ -144,7 +145,13 @@ def test_dask_equals_one_pass(folder, reference, joined, tmp_path, monkeypatch):
         on_dask = {"seed": 1, "memory": "4MiB", "scheduler": cluster.scheduler_address}
         assert_same_data(preprocess(CONFIG, folder / "many", tmp_path / "a", **on_dask), reference)
         on_dask["scratch"] = tmp_path / "scratch"
-        assert_same_data(preprocess(JOINED, folder / "many", tmp_path / "c", **on_dask), joined)
+        with (
+            mock.patch.object(store, "write_listing", side_effect=KeyboardInterrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            preprocess(JOINED, folder / "many", tmp_path / "c", **on_dask)
+        with mock.patch.object(spill, "parse", side_effect=AssertionError):
+            assert_same_data(preprocess(JOINED, folder / "many", tmp_path / "c", **on_dask), joined)
         log = pl.DataFrame(
             {"user": [1, 2] * 9, "item": [*"abc"] * 6, "time": range(18), "label": 1}
         )
@@ -243,17 +250,6 @@ def test_hugectr_files(tmp_path):
         assert [field.name for field in fields] == [c["col_name"] for c in metadata[role]]
         assert [str(field.type) for field in fields] == [kind] * size
     np.testing.assert_array_equal(table["C26"], whole(data.train).ids["C26"])
-
-
-def test_interrupted_run_leaves_nothing(tmp_path, monkeypatch):
-    def interrupt(*arguments):
-        assert not (tmp_path / "out/_recjax.json").exists()
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(store, "write_file", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        preprocess(SMALL, {"a": [1], "label": [0]}, tmp_path / "out", seed=0)
-    assert os.listdir(tmp_path) == []
 
 
 def test_an_error_stops_the_other_readers_and_leaves_no_thread(tmp_path, monkeypatch):

@@ -67,7 +67,8 @@ def count(
         needed = -(-2 * int(cuts[:, -1].sum()) // max_keys)
         starts = _ranges(min(needed, 2 * len(found)))
         first = _ranges(exchange.num_groups(len(starts), len(found)))
-        dealt = exchange.Dealt([*found], cuts[:, :: max(len(groups) // len(first), 1)])
+        cuts = cuts[:, :: max(len(groups) // len(first), 1)]
+        dealt = exchange.Dealt([*found], cuts.shape[1] - 1, cuts)
         os.mkdir(folder := f"{scratch}/table-{number}")
         for share in exchange.shares(exchange.regroup(dealt, starts, _RECORD, workers, folder)):
             owners.append(table)

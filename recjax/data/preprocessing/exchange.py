@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from recjax.data.preprocessing import scratch_files
 from recjax.data.preprocessing.workers import Workers
 
 MAX_DIRECT_FILES = 80
@@ -50,12 +51,14 @@ class Dealt:
     """
 
     paths: list[str]
-    cuts: np.ndarray
+    num_groups: int
+    cuts: scratch_files.Int64s
 
     def shares(self) -> Iterator[Share]:
         """Yields each group's records."""
-        for group in range(self.cuts.shape[1] - 1):
-            spans = self.cuts[:, group : group + 2]
+        cuts = self.cuts.reshape(-1, self.num_groups + 1)  # JSON keeps no shape without files.
+        for group in range(self.num_groups):
+            spans = cuts[:, group : group + 2]
             files = np.flatnonzero(spans[:, 0] < spans[:, 1])
             yield Share([self.paths[file] for file in files.tolist()], spans[files])
 
@@ -78,9 +81,8 @@ def deal(path: str, records: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """Writes the records in groups that start at the keys `starts`, and returns the cuts."""
     groups = starts.searchsorted(records["key"], "right") - 1
     order = groups.astype(np.min_scalar_type(len(starts))).argsort(kind="stable")
-    with open(path, "wb") as file:
-        for at in range(0, len(order), _WRITE_RECORDS):
-            file.write(records.take(order[at : at + _WRITE_RECORDS]).view(np.uint8).data)
+    parts = (order[at : at + _WRITE_RECORDS] for at in range(0, len(order), _WRITE_RECORDS))
+    scratch_files.write(path, map(records.take, parts))
     return np.append(0, np.bincount(groups, minlength=len(starts)).cumsum())
 
 
@@ -95,17 +97,14 @@ def regroup(
         return [dealt]
     max_records, planned = workers.task_bytes // kind.itemsize, []
     tasks: list[tuple] = []
-    by_group = np.split(starts, _firsts(len(starts), dealt.cuts.shape[1] - 1)[1:])
+    by_group = np.split(starts, _firsts(len(starts), dealt.num_groups)[1:])
     for share, targets in zip(dealt.shares(), by_group, strict=True):
         first = len(tasks)
         for batch in _batches(share, max_records):
-            tasks.append((batch, kind, targets, f"{folder}/{len(tasks)}"))
+            tasks.append((batch, kind, targets, f"{folder}/{len(tasks)}{scratch_files.SUFFIX}"))
         planned.append((slice(first, len(tasks)), len(targets)))
     cuts, paths = workers.map("Regrouping", _deal_again, tasks), [task[-1] for task in tasks]
-    return [
-        Dealt(paths[own], np.array(cuts[own], np.int64).reshape(-1, count + 1))
-        for own, count in planned
-    ]
+    return [Dealt(paths[own], count, np.array(cuts[own], np.int64)) for own, count in planned]
 
 
 def shares(regrouped: Sequence[Dealt]) -> list[Share]:

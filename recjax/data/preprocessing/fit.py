@@ -7,7 +7,7 @@ from recjax.data import vocabulary
 from recjax.data.catalogue import Catalogue
 from recjax.data.counts import Counts
 from recjax.data.parser.layout import ParsedLayout
-from recjax.data.parser.side_tables import SideTables
+from recjax.data.parser.side_tables import FOLDER, SideTables
 from recjax.data.preprocessing import counting, moments
 from recjax.data.preprocessing.growing import Growth
 from recjax.data.preprocessing.split import TRAIN, Placed
@@ -25,8 +25,8 @@ def fit(
     folder: Path,
     catalogue: Catalogue | None = None,
     growth: Growth | None = None,
-) -> tuple[Transform, dict[str, int]]:
-    """Returns the transform, saved in `folder`, and the distinct keys of each vocabulary."""
+) -> dict[str, int]:
+    """Saves the transform in `folder`, and returns the distinct keys of each vocabulary."""
     slots = dict(zip(schema.sparse, ParsedLayout(schema).slots, strict=True))
     training = [placed for placed in rows if placed.counts[TRAIN]]
     counted = {column: slot for column, slot in slots.items() if column.encoding == "vocabulary"}
@@ -55,11 +55,12 @@ def fit(
         if growth:
             catalogue = growth.catalogue(catalogue, schema, vocabularies)
         catalogue.save(folder)
+    if side_tables:
+        side_tables.save(folder / FOLDER)
     checksum = checksum_of(vocabularies, side_tables)
     transform = Transform(schema, measured, vocabularies, checksum, side_tables, catalogue)
     transform.write_manifest(folder)
-    distinct = {table: sum(part.num_distinct for part in found) for table, found in parts.items()}
-    return Transform.load(folder, verify=False), distinct
+    return {table: sum(part.num_distinct for part in found) for table, found in parts.items()}
 
 
 def _write_vocabularies(

@@ -6,8 +6,6 @@ the number of events alone, so the result does not depend on files, workers or m
 
 import collections
 import dataclasses
-import os
-import shutil
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -15,7 +13,7 @@ import numpy as np
 from recjax.data import hashing
 from recjax.data.block import Block
 from recjax.data.parser.layout import ParsedLayout
-from recjax.data.preprocessing import exchange, spill
+from recjax.data.preprocessing import exchange, scratch_files, spill
 from recjax.data.preprocessing.spill import Spill, runs
 from recjax.data.preprocessing.split import EVAL, TEST, TRAIN, Rule
 from recjax.data.preprocessing.workers import Workers
@@ -26,34 +24,33 @@ _BYTES_PER_SPILL = 2**23
 
 
 def build(
-    schema: Schema, log: Sequence[Spill], rule: Rule, last: int, workers: Workers
+    schema: Schema, log: Sequence[Spill], rule: Rule, last: int, workers: Workers, folder: str
 ) -> tuple[list[Spill], Rule]:
-    """Returns rows of the whole `schema`, and the rule that gives their parts.
+    """Returns rows of the whole `schema` in `folder`, and the rule that gives their parts.
 
     Args:
         log: The events, as `schema.of_log` parses them.
         rule: Gives their parts.
         last: If above 0, so many of each user's last events are held out instead.
     """
-    folder, events, record = workers.new_folder(), workers.new_folder(), _record(schema)
+    events, record = workers.new_folder(), _record(schema)
     num_buckets = 1 + sum(each.num_rows for each in log) // _EVENTS_PER_BUCKET
     starts = np.arange(num_buckets, dtype=np.uint64)
     own_runs = list(runs(log, workers.task_bytes // record.itemsize))
     groups = exchange.first_groups(starts, len(own_runs))
     whole = dataclasses.replace(rule, keep_negatives=1.0)
     tasks = [
-        (schema, run, whole, num_buckets, groups, f"{events}/{i}") for i, run in enumerate(own_runs)
+        (schema, run, whole, num_buckets, groups, f"{events}/{i}{scratch_files.SUFFIX}")
+        for i, run in enumerate(own_runs)
     ]
     cuts = np.array(workers.map("Grouping", _scatter, tasks))
-    dealt = exchange.Dealt([task[-1] for task in tasks], cuts)
-    os.mkdir(again := f"{events}/again")
-    shares = exchange.shares(exchange.regroup(dealt, starts, record, workers, again))
+    dealt = exchange.Dealt([task[-1] for task in tasks], len(groups), cuts)
+    shares = exchange.shares(exchange.regroup(dealt, starts, record, workers, workers.new_folder()))
     buckets = [(schema, share, last, f"{folder}/{i}") for i, share in enumerate(shares)]
     spills, num_rows = [], 0
     for each in (each for found in workers.map("Histories", _bucket, buckets) for each in found):
         spills.append(dataclasses.replace(each, first_row=num_rows))
         num_rows += each.num_rows
-    shutil.rmtree(events)
     layout = ParsedLayout(schema)  # Its line of times now holds each row's part.
     weight = layout.weights.get(schema.labels[0].name)
     by_part = Rule(cuts=(EVAL, TEST), time=layout.time, label_weight=weight, seed=rule.seed)
@@ -75,7 +72,6 @@ def _scatter(
         own["part"] = rule.parts(each)
         for field, matrix in zip(Block._fields, each.block(), strict=True):
             own[field] = matrix.T
-        os.remove(each.path)
     users = records["keys"][:, ParsedLayout(schema.of_log).group]
     records["key"] = hashing.mix(users) % np.uint64(count)
     return exchange.deal(path, records, groups)

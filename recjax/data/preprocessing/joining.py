@@ -1,4 +1,4 @@
-"""Writes the side tables into a transform's folder, before the log is parsed."""
+"""Writes the side tables as a transform holds them, before the log is parsed."""
 
 import contextlib
 import dataclasses
@@ -56,14 +56,14 @@ def _take(chunk: Chunk, rows: np.ndarray) -> Chunk:
 
 def write(
     request: Request, pieces: Sequence[list[Piece]], workers: Workers, folder: Path
-) -> tuple[side_tables.SideTables, list[Tally]]:
-    """Parses the pieces of each of the schema's side tables into a local folder."""
+) -> tuple[list[int], list[Tally]]:
+    """Parses the pieces of each side table into a local folder; returns their sizes and tallies."""
     schema, tables = request.schema, []
     for table, own_pieces in zip(schema.side_tables, pieces, strict=True):
         own = dataclasses.replace(
             side_tables.request(schema, table), chunk_bytes=request.chunk_bytes
         )
-        parsed = spill.parse(table.data, own_pieces, own, None, workers)
+        parsed = spill.parse(table.data, own_pieces, own, None, workers, workers.new_folder())
         placed, _ = split.place([(parsed.spills, split.Rule())], workers, None)
         key = {own.schema.sparse[0]: Parser(own.schema).layout.slots[0]}
         [parts] = counting.count(key, placed, workers).values()
@@ -85,7 +85,7 @@ def write(
             _put(path, ids, block, parser)
             workers.on_progress()
         np.memmap(str(path), np.uint8, "r+").flush()
-    return side_tables.SideTables(folder, schema, sizes), [parsed.tally for _, parsed, _ in tables]
+    return sizes, [parsed.tally for _, parsed, _ in tables]
 
 
 def _put(path: Path, ids: np.ndarray, block: Block, parser: Parser) -> None:

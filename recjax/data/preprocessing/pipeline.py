@@ -1,9 +1,7 @@
 """Runs the steps from raw sources to a preprocessed folder."""
 
-import contextlib
 import dataclasses
-import os
-from collections.abc import Iterator
+import functools
 from typing import Any
 
 from recjax.data import folders
@@ -20,20 +18,25 @@ from recjax.data.preprocessing import (
     shuffle,
     spill,
     split,
+    stages,
 )
 from recjax.data.preprocessing.adapt import adapt
 from recjax.data.preprocessing.workers import Workers
 from recjax.data.profile import Profile
 from recjax.data.schema import KEY_RULES, Schema
 from recjax.data.sources import discovery
-from recjax.data.sources.chunk import Request, warn_once
+from recjax.data.sources.chunk import Piece, Request, warn_once
 from recjax.data.transform import Transform
 from recjax.errors import InputError
-from recjax.storage import Path, is_bucket, manifest
+from recjax.storage import Path, manifest
 
-_SCRATCH = "_scratch"
-PARTS = (folders.FILE, folders.TRANSFORM, *split.NAMES, _SCRATCH)
+PARTS = (folders.FILE, folders.TRANSFORM, *split.NAMES, stages.FOLDER)
 """All that is written in the output, for `commit_folder`."""
+KEPT = (stages.FOLDER,)
+"""What an interrupted run leaves there for the next."""
+
+_Rows = tuple[list[split.Placed], split.Split]
+_Fitted = tuple[str, dict[str, int], list[profiling.Sampled | None]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,32 +122,49 @@ def fit_and_write(
         for table, own in zip(schema.side_tables, side_pieces, strict=True):
             schema = adapt(schema, side_tables.request(schema, table), own)
     request = dataclasses.replace(request, schema=schema.of_log)
-    with _working(output, workers) as saved:
-        joined = None
-        side_tallies: list[Tally] = []
-        if side_pieces:
-            folder = saved / side_tables.FOLDER
-            joined, side_tallies = joining.write(request, side_pieces, workers, folder)
-        parsed = [spill.parse(sources.main.name, pieces, request, joined, workers)]
-        parsed += [spill.parse(s.name, own, request, joined, workers) for s, own, _ in held_out]
-        rules = [split.rule_for(config, schema.of_log, parsed[0].spills, workers, seed)]
-        rules += [rule for _, _, rule in held_out]
-        ruled = [(each.spills, rule) for each, rule in zip(parsed, rules, strict=True)]
+    job = [sources.identity, manifest.stated(config), seed, raw_keys, key_rules]
+    job += [earlier.fingerprint, earlier.counts.files] if earlier else []
+
+    def join(folder: str) -> tuple[str, list[int], list[Tally]]:
+        return folder, *joining.write(request, side_pieces, workers, Path(folder))
+
+    def place(folder: str) -> _Rows:
+        log = parsed[0].spills
+        ruled = [(log, split.rule_for(config, schema.of_log, log, workers, seed))]
+        ruled += [(p.spills, rule) for p, (_, _, rule) in zip(parsed[1:], held_out, strict=True)]
         if schema.history:
-            ruled = [histories.build(schema, *ruled[0], config.held_out_last, workers)]
-        rows, parts = split.place(ruled, workers, seed if config.shuffle else None)
-        split.check(config, parts, sources.main.name, parsed[0].num_rows)
-        tally = _total(schema, parsed)
+            ruled = [histories.build(schema, *ruled[0], config.held_out_last, workers, folder)]
+        return split.place(ruled, workers, seed if config.shuffle else None)
+
+    def fit_transform(folder: str) -> _Fitted:
         items = None
         if schema.catalogue:
             items = cataloguing.collect(schema, request, pieces, rows, workers)
         growth = growing.Growth(earlier, config.expire_after_runs) if earlier else None
-        transform, distinct = fit.fit(schema, joined, rows, workers, saved, items, growth)
-        sampled = profiling.sample(schema, rows, workers)
-        written = shuffle.write(rows, parts, saved, workers, output)
-        if is_bucket(output):
-            transform.save(output / folders.TRANSFORM)
-            transform.counts.save(output / folders.TRANSFORM)
+        distinct = fit.fit(schema, joined, rows, workers, Path(folder), items, growth)
+        return folder, distinct, profiling.sample(schema, rows, workers)
+
+    with stages.started(output, workers, job) as work:
+        joined = None
+        side_tallies: list[Tally] = []
+        if side_pieces:
+            kind = tuple[str, list[int], list[Tally]]
+            folder, sizes, side_tallies = work.run("reading side tables", kind, join)
+            joined = side_tables.SideTables(Path(folder), request.schema, sizes)
+        parsed = [
+            _read(work, source, own, request, joined, workers)
+            for source, own, *_ in [(sources.main, pieces), *held_out]
+        ]
+        rows, parts = work.run("splitting", _Rows, place, _events(schema, parsed[0]))
+        split.check(config, parts, sources.main.name, parsed[0].num_rows)
+        tally = _total(schema, parsed)
+        saved, distinct, sampled = work.run("fitting", _Fitted, fit_transform)
+        transform = Transform.load(saved, verify=False)
+        transform.save(output / folders.TRANSFORM)
+        transform.counts.save(output / folders.TRANSFORM)
+        # Threads share the vocabularies' mapping, whose pages each task would else fault in anew.
+        shared = transform if workers.are_local else Path(saved)
+        written = shuffle.write(rows, parts, shared, workers, work, output)
     profile = profiling.assemble(schema, sampled, distinct, written.unseen, tally, side_tallies)
     _finish(output, parts, transform, written, parsed, settings(config, raw_keys=raw_keys), profile)
 
@@ -152,19 +172,22 @@ def fit_and_write(
 def encode_and_write(
     transform: Transform, source: discovery.Source, output: Path, workers: Workers, skip: bool
 ) -> None:
-    """Fills `output` with all rows of the source, in order, as evaluation rows."""
+    """Fills `output` with all rows of the source, in order, as evaluation rows, on threads."""
     request, pieces = _request(transform.schema, skip, workers), source.pieces()
-    with _working(output, workers) as saved:
-        parsed = spill.parse(source.name, pieces, request, transform.side_tables, workers)
-        _total(transform.schema, [parsed])
+    job = [source.identity, transform.fingerprint, transform.schema.key_rules, skip]
+
+    def place(folder: str) -> _Rows:
         ruled = parsed.spills, split.HELD_OUT["eval_data"]
         if transform.schema.history:
-            ruled = histories.build(transform.schema, *ruled, 0, workers)
-        rows, parts = split.place([ruled], workers, None)
-        transform.save(saved)
-        written = shuffle.write(rows, parts, saved, workers, output)
-        if is_bucket(output):
-            transform.save(output / folders.TRANSFORM)
+            ruled = histories.build(transform.schema, *ruled, 0, workers, folder)
+        return split.place([ruled], workers, None)
+
+    with stages.started(output, workers, job) as work:
+        parsed = _read(work, source, pieces, request, transform.side_tables, workers)
+        _total(transform.schema, [parsed])
+        rows, parts = work.run("splitting", _Rows, place, _events(transform.schema, parsed))
+        transform.save(output / folders.TRANSFORM)
+        written = shuffle.write(rows, parts, transform, workers, work, output)
     _finish(output, parts, transform, written, [parsed], {}, None)
 
 
@@ -173,22 +196,21 @@ def _request(schema: Schema, skip_bad_rows: bool, workers: Workers) -> Request:
     return Request(schema.of_log, skip_bad_rows=skip_bad_rows, chunk_bytes=chunk_bytes)
 
 
-@contextlib.contextmanager
-def _working(output: Path, workers: Workers) -> Iterator[Path]:
-    """Starts the workers, and yields the folder on a disk from which they take the transform."""
-    own, home = output / _SCRATCH, workers.scratch
-    if home is None and not is_bucket(output):
-        home = own
-    if home:
-        home.mkdir()
-    with workers.started(os.fspath(home) if home else None):
-        if is_bucket(output):
-            yield Path(workers.new_folder())
-        else:
-            workers.check_shared(os.fspath(output))
-            yield output / folders.TRANSFORM
-    if home == own:
-        own.remove()
+def _read(
+    work: stages.Stages,
+    source: discovery.Source,
+    pieces: list[Piece],
+    request: Request,
+    joined: side_tables.SideTables | None,
+    workers: Workers,
+) -> spill.Parsed:
+    parse = functools.partial(spill.parse, source.name, pieces, request, joined, workers)
+    return work.run("reading", spill.Parsed, parse)
+
+
+def _events(schema: Schema, log: spill.Parsed) -> list[str]:
+    """Returns the files that histories replace."""
+    return [each.path for each in log.spills if schema.history]
 
 
 def _total(schema: Schema, parsed: list[spill.Parsed]) -> Tally:

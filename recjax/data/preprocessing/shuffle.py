@@ -2,17 +2,17 @@
 
 import collections
 import dataclasses
-import os
-import shutil
+import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from recjax.data import store
 from recjax.data.block import Block
-from recjax.data.preprocessing import exchange
+from recjax.data.preprocessing import exchange, scratch_files
 from recjax.data.preprocessing.spill import runs
 from recjax.data.preprocessing.split import NAMES, TRAIN, Placed, Split
+from recjax.data.preprocessing.stages import Stages
 from recjax.data.preprocessing.workers import Workers
 from recjax.data.transform import Transform
 from recjax.storage import Path
@@ -37,10 +37,19 @@ class Written:
 
 
 def write(
-    rows: Sequence[Placed], split: Split, saved: Path, workers: Workers, folder: Path
+    rows: Sequence[Placed],
+    split: Split,
+    shared: Transform | Path,
+    workers: Workers,
+    stages: Stages,
+    folder: Path,
 ) -> Written:
-    """Writes `folder/train` and the like with the transform in `saved`, using up the spills."""
-    transform, scratch = Transform.load(saved, verify=False), workers.new_folder()
+    """Writes `folder/train` and the like, using up the spills.
+
+    Args:
+        shared: The transform, or the folder from which each task is to load it.
+    """
+    transform = _loaded(shared)
     layout = transform.layout
     max_rows = min(workers.task_bytes, _MAX_FILE_BYTES) // layout.row_bytes
     file_rows = max(max_rows // layout.block_rows, 1) * layout.block_rows
@@ -50,26 +59,38 @@ def write(
             store.write_listing(folder / name, own, transform)
             paths += [folder / name / store.file_name(i) for i in range(len(own))]
             sizes += own
-    starts, record = np.cumsum([0, *sizes[:-1]], dtype=np.uint64)[: len(sizes)], _record(transform)
-    # Threads share the vocabularies' mapping, whose pages each task would otherwise fault in anew.
-    shared = transform if workers.are_local else saved
-    own_runs = list(runs(rows, max_rows))
+    starts = np.cumsum([0, *sizes], dtype=np.uint64)[:-1]
+    encode = functools.partial(_deal, list(runs(rows, max_rows)), split, shared, starts, workers)
+    spills = (placed.spill.path for placed in rows)
+    dealt, unseen = stages.run("encoding", tuple[exchange.Dealt, dict[str, float]], encode, spills)
+    regrouped = [dealt]
+    if not exchange.is_direct(len(dealt.paths)):
+        regroup = functools.partial(exchange.regroup, dealt, starts, _record(transform), workers)
+        regrouped = stages.run("regrouping", list[exchange.Dealt], regroup, dealt.paths)
+    files = zip(exchange.shares(regrouped), starts, paths, strict=True)
+    written = workers.map("Writing", _gather, ((*each, shared) for each in files))
+    return Written(file_rows, [each for file in written for each in file], unseen)
+
+
+def _deal(
+    own_runs: list[list[Placed]],
+    split: Split,
+    shared: Transform | Path,
+    starts: np.ndarray,
+    workers: Workers,
+    folder: str,
+) -> tuple[exchange.Dealt, dict[str, float]]:
+    """Encodes the rows into `folder`, and also returns `Written.unseen`."""
     groups = exchange.first_groups(starts, len(own_runs))
-    tasks = [(run, split, shared, groups, f"{scratch}/{i}") for i, run in enumerate(own_runs)]
+    paths = [f"{folder}/{i}{scratch_files.SUFFIX}" for i in range(len(own_runs))]
+    tasks = [(run, split, shared, groups, path) for run, path in zip(own_runs, paths, strict=True)]
     scattered = workers.map("Encoding", _scatter, tasks)
-    cuts = np.array([each for each, _ in scattered]).reshape(len(tasks), len(groups) + 1)
-    dealt = exchange.Dealt([task[-1] for task in tasks], cuts)
-    shares = exchange.shares(exchange.regroup(dealt, starts, record, workers, workers.new_folder()))
-    if not exchange.is_direct(len(tasks)):
-        shutil.rmtree(scratch)
-    gathers = [(*each, shared) for each in zip(shares, starts, paths, strict=True)]
-    checksums = [each for file in workers.map("Writing", _gather, gathers) for each in file]
     totals = _unseen_counts()
     for _, counts in scattered:
         for name, pair in counts.items():
             totals[name] += pair
     unseen = {name: float(pair[0] / pair[1]) for name, pair in totals.items() if pair[1]}
-    return Written(file_rows, checksums, unseen)
+    return exchange.Dealt(paths, len(groups), np.array([cuts for cuts, _ in scattered])), unseen
 
 
 def _unseen_counts() -> dict[str, np.ndarray]:
@@ -98,7 +119,6 @@ def _scatter(
     unseen, done = _unseen_counts(), 0
     for placed in run:
         block, positions = _encode(placed, split, transform)
-        os.remove(placed.spill.path)
         if placed.counts[TRAIN] < block.num_rows:
             is_held = positions >= split.sizes[TRAIN]
             held = block if is_held.all() else block.take(np.flatnonzero(is_held))

@@ -11,6 +11,7 @@ from recjax.data.block import Block, Layout
 from recjax.data.parser import Parser
 from recjax.data.parser.cells import Tally
 from recjax.data.parser.side_tables import SideTables
+from recjax.data.preprocessing import scratch_files
 from recjax.data.preprocessing.workers import Workers
 from recjax.data.sources.chunk import Piece, Request
 from recjax.errors import InputError
@@ -39,7 +40,7 @@ class Spill:
     lines: tuple[int, int, int, int]
     num_rows: int
     key_type: str
-    largest: np.ndarray
+    largest: scratch_files.UInt64s
     first_row: int = 0
 
     @property
@@ -95,16 +96,16 @@ def parse(
     request: Request,
     side_tables: SideTables | None,
     workers: Workers,
+    folder: str,
 ) -> Parsed:
-    """Parses the source that messages call `name`."""
-    folder = workers.new_folder()
+    """Parses the source that messages call `name` into `folder`."""
     beat = workers.on_progress if workers.are_local else None
     tasks = [(p, request, side_tables, f"{folder}/{i}", beat) for i, p in enumerate(pieces)]
     try:
         results = workers.map("Reading", _parse_piece, tasks)
     except BaseException:
         # A task may be minutes from the end of its gzip file. Its next write now fails.
-        os.rename(folder, f"{folder}-abandoned")
+        os.rename(folder, f"{workers.folder}/abandoned")
         raise
     spills, num_rows, num_skipped, tally = [], 0, 0, Tally()
     for result in results:
@@ -139,14 +140,13 @@ def _parse_piece(
     return Parsed(spills, num_skipped, tally)
 
 
-def write(path: str, block: Block, layout: Layout) -> Spill:
+def write(prefix: str, block: Block, layout: Layout) -> Spill:
     """Puts a parsed block that has rows into a scratch file."""
     keys, others = np.split(block.keys, [layout.num_keys])
     largest = keys.view(np.uint64).max(axis=1)
     key_type = "u4" if largest.max() < 2**32 else "i8"
-    with open(path, "wb") as file:
-        for matrix in (block.floats, block.ints, keys.astype(key_type, copy=False), others):
-            file.write(matrix.data)
+    path = prefix + scratch_files.SUFFIX
+    scratch_files.write(path, (block.floats, block.ints, keys.astype(key_type, copy=False), others))
     lines = len(block.floats), len(block.ints), len(keys), len(others)
     return Spill(path, lines, block.num_rows, key_type, largest)
 

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import errno
 import os
 import re
 import tempfile
@@ -38,6 +37,7 @@ class Workers:
         memory: The budget of each process, in bytes.
         task_bytes: How much data a task may hold. It works on a few copies of that.
         scratch: Where their scratch folder is to be, if the user has said so.
+        folder: In which `new_folder` makes folders. Each stage sets it.
         on_progress: To be called whenever work has advanced.
     """
 
@@ -53,7 +53,7 @@ class Workers:
             raise InputError(f"The scratch folder must be on a disk; {scratch} is in a bucket.")
         self.scratch = Path(scratch) if scratch else None
         self.on_progress = on_progress or (lambda: None)
-        self.are_local, self._folder = scheduler is None, ""
+        self.are_local, self.folder = scheduler is None, ""
         self.memory, self._scheduler = parse_memory(memory), scheduler
         self._progress = rich.progress.Progress(
             *rich.progress.Progress.get_default_columns(),
@@ -63,29 +63,19 @@ class Workers:
         )
 
     @contextlib.contextmanager
-    def started(self, home: str | None) -> Iterator[None]:
-        """Starts the workers, with a scratch folder in `home` or among the temporary files."""
+    def started(self) -> Iterator[None]:
+        """Starts the workers. Threads have ended when the block has."""
         with contextlib.ExitStack() as stack:
-            self._folder = stack.enter_context(
-                tempfile.TemporaryDirectory(prefix="recjax-", dir=home, ignore_cleanup_errors=True)
-            )
             if self._scheduler is None:
                 threads = max(min(_num_cores(), self.memory // _THREAD_MEMORY), 1)
                 self._executor = stack.enter_context(concurrent.futures.ThreadPoolExecutor(threads))
             else:
                 self._client = client = stack.enter_context(_connect(self._scheduler))
-                self.check_shared(self._folder)
                 threads = max(client.nthreads().values(), default=1)
                 self._executor = client.get_executor(pure=False)
             self.task_bytes = self.memory // (16 * threads)
             stack.enter_context(self._progress)
-            try:
-                yield
-            except OSError as error:
-                # Python names no file when a write fails. `Path` does, but sets no `strerror`.
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not error.strerror:
-                    raise
-                raise OSError(f"Cannot write in {self._folder}: {error.strerror}") from error
+            yield
 
     def check_shared(self, folder: str) -> None:
         """Raises `InputError` unless every worker sees a folder of this machine."""
@@ -98,8 +88,8 @@ class Workers:
             )
 
     def new_folder(self) -> str:
-        """Returns an empty scratch folder, which every worker sees."""
-        return tempfile.mkdtemp(dir=self._folder)
+        """Returns an empty folder, which every worker sees and which lasts as long as the stage."""
+        return tempfile.mkdtemp(dir=self.folder)
 
     def map(self, title: str, function: Callable[..., T], tasks: Iterable[tuple]) -> list[T]:
         """Returns `function(*task)` for each task, or raises the earliest task's error.
