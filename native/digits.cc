@@ -1,4 +1,4 @@
-// Reads lines whose fields are short integers; recjax/data/digits.py states the contract.
+// Reads lines whose fields are short integers; data/conversion/digits.py states the contract.
 //
 // Field lengths are too irregular to predict, so nothing here branches on them: one pass lists
 // where a line's fields end, and each field is then converted as one 64-bit word.

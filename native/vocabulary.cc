@@ -1,4 +1,4 @@
-// Finds keys in one vocabulary; recjax/data/vocabulary.py states the format and has the reference.
+// Finds keys in one vocabulary. The format and the reference are in data/fitted/vocabulary.py.
 #include <algorithm>
 #include <cstdint>
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from recjax.config.loading import builtin_configs, load_config
-from recjax.data.config import DataConfig
+from recjax.data.columns.config import DataConfig
 from recjax.embeddings import collection
 from recjax.embeddings.kernels import gpu_mosaic, selection, tpu_lines
 from recjax.sharding.hardware import Hardware

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from recjax.config.optimizers import OptimizerConfig, TableOptimizerConfig
 from recjax.config.schedule import ScheduleConfig
-from recjax.data.schema import SparseColumn
+from recjax.data.columns.schema import SparseColumn
 from recjax.embeddings.rules import SGD
 from recjax.embeddings.specs import Combiner, Eviction, FeatureSpec, TableKind, TableSpec, tables_of
 from recjax.errors import InputError, suggest

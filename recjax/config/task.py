@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import pydantic_core
 
-from recjax.data.schema import Schema
+from recjax.data.columns.schema import Schema
 from recjax.errors import InputError
 from recjax.tasks import TASKS, classes
 from recjax.tasks.loss import LossConfig

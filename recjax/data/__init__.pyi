@@ -1,10 +1,13 @@
 from .batch import Batch as Batch
-from .config import DataConfig as DataConfig
-from .config import Synthetic as Synthetic
-from .groups import Categorical as Categorical
-from .groups import Cross as Cross
-from .groups import Dense as Dense
-from .groups import Label as Label
+from .columns.config import DataConfig as DataConfig
+from .columns.config import Synthetic as Synthetic
+from .columns.groups import Categorical as Categorical
+from .columns.groups import Cross as Cross
+from .columns.groups import Dense as Dense
+from .columns.groups import Label as Label
+from .columns.schema import Feature as Feature
+from .columns.schema import SideTable as SideTable
+from .fitted.transform import Transform as Transform
 from .loader import Dataset as Dataset
 from .loader import Loader as Loader
 from .prepared import PreparedData as PreparedData
@@ -13,6 +16,3 @@ from .prepared import load_preprocessed as load_preprocessed
 from .prepared import prepare as prepare
 from .prepared import preprocess as preprocess
 from .prepared import read_keys as read_keys
-from .schema import Feature as Feature
-from .schema import SideTable as SideTable
-from .transform import Transform as Transform

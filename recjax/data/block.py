@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from recjax.data.batch import Batch
-from recjax.data.schema import Feature, LabelColumn, Schema
+from recjax.data.columns.schema import Feature, LabelColumn, Schema
 from recjax.embeddings.bags import NO_ID, Array, Bags
 
 

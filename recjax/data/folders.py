@@ -10,8 +10,8 @@ import pydantic
 
 from recjax.data import store
 from recjax.data.block import Block, Layout
+from recjax.data.fitted.profile import Profile
 from recjax.data.loader import Dataset
-from recjax.data.profile import Profile
 from recjax.data.sources.chunk import warn_once
 from recjax.data.sources.discovery import PREPROCESSED_FILE as FILE
 from recjax.errors import InputError

@@ -7,9 +7,9 @@ from typing import Self
 
 import numpy as np
 
-from recjax.data import hashing
 from recjax.data.batch import Batch
 from recjax.data.block import Block, Layout, concatenate
+from recjax.data.conversion import hashing
 from recjax.errors import InputError
 
 _LANE_ROWS = 1024

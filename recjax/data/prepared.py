@@ -14,16 +14,16 @@ import numpy as np
 
 from recjax.data import folders, synthetic
 from recjax.data.batch import Batch
-from recjax.data.config import DataConfig
+from recjax.data.columns.config import DataConfig
+from recjax.data.columns.schema import KEY_RULES, Feature, LabelColumn
+from recjax.data.fitted.profile import Profile
+from recjax.data.fitted.transform import Transform
 from recjax.data.loader import Dataset
 from recjax.data.parser import Parser, side_tables
 from recjax.data.preprocessing import pipeline, stages
 from recjax.data.preprocessing.workers import Workers
-from recjax.data.profile import Profile
-from recjax.data.schema import KEY_RULES, Feature, LabelColumn
 from recjax.data.sources import discovery
 from recjax.data.sources.chunk import Request
-from recjax.data.transform import Transform
 from recjax.errors import InputError
 from recjax.storage import Path, check_free, commit_folder, is_bucket, manifest
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from recjax.data.block import Block, Layout
+from recjax.data.fitted.transform import Transform
 from recjax.data.sources import parquet
-from recjax.data.transform import Transform
 from recjax.errors import InputError
 from recjax.storage import Path, commit_file
 

@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
-from recjax.data import hashing
 from recjax.data.block import Block, Layout
-from recjax.data.config import DataConfig
+from recjax.data.columns.config import DataConfig
+from recjax.data.conversion import hashing
 from recjax.data.loader import Dataset
 
 TRAIN, EVAL = 0, 1

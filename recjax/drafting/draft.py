@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recjax.config.loading import config_from_dict
-from recjax.data.schema import Schema
+from recjax.data.columns.schema import Schema
 from recjax.drafting import labels, recipe, roles, sample
 from recjax.drafting.document import Entry, quote, render
 from recjax.drafting.roles import Column, Role

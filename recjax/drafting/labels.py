@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from recjax.data import values
+from recjax.data.conversion import values
 from recjax.data.sources import lists
 from recjax.errors import InputError
 

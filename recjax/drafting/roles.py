@@ -11,7 +11,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recjax.data import hashing, spellings, values
+from recjax.data.conversion import hashing, spellings, values
 from recjax.data.sources import lists
 from recjax.data.sources.chunk import WEIGHTS
 

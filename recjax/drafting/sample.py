@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from recjax.data import DataConfig
-from recjax.data.schema import Schema
+from recjax.data.columns.schema import Schema
+from recjax.data.conversion.values import TEXT
 from recjax.data.sources import discovery, lists
 from recjax.data.sources.chunk import Chunk, Piece, Request
-from recjax.data.values import TEXT
 from recjax.errors import InputError, suggest
 
 MAX_ROWS, MAX_BYTES, CHUNK_BYTES = 2**18, 2**27, 2**22

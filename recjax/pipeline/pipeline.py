@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from recjax.data import Batch
-from recjax.data.string_keys import as_keys
+from recjax.data.conversion.string_keys import as_keys
 from recjax.embeddings.bags import NO_ID
 from recjax.embeddings.collection import EmbeddingCollection
 from recjax.embeddings.dynamic import batch_keys

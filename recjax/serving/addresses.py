@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recjax.data.block import Block, Layout
-from recjax.data.string_keys import as_keys
+from recjax.data.conversion.string_keys import as_keys
 from recjax.embeddings.bags import NO_ID, Bags
 from recjax.embeddings.pooling import Ids
 from recjax.errors import InputError

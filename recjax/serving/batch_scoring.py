@@ -9,8 +9,8 @@ import numpy as np
 import polars as pl
 
 from recjax.data import Transform
+from recjax.data.columns.schema import Schema
 from recjax.data.parser.cells import Cells
-from recjax.data.schema import Schema
 from recjax.data.sources import discovery
 from recjax.data.sources.chunk import Request
 from recjax.embeddings.bags import Bags

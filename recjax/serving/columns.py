@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal
 
-from recjax.data.schema import Schema, ValueType
+from recjax.data.columns.schema import Schema, ValueType
 from recjax.data.sources.chunk import WEIGHTS
 
 

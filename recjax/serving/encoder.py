@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from recjax.data.batch import Batch
-from recjax.data.schema import DenseColumn, Schema, SparseColumn
+from recjax.data.columns.schema import DenseColumn, Schema, SparseColumn
+from recjax.data.fitted.transform import Transform
 from recjax.data.sources import discovery
-from recjax.data.transform import Transform
 from recjax.embeddings.pooling import Ids
 from recjax.errors import InputError
 from recjax.serving.addresses import Addressed, Addresser

@@ -11,7 +11,8 @@ from typing import IO
 
 import numpy as np
 
-from recjax.data import hashing, vocabulary
+from recjax.data.conversion import hashing
+from recjax.data.fitted import vocabulary
 from recjax.serving.folder import Export, Table, load_array, start_array
 from recjax.storage import Path
 

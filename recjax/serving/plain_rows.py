@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from recjax.data import hashing
 from recjax.data.block import Block
+from recjax.data.columns.schema import MAX_VOCABULARY_SIZE, Schema, SparseColumn
+from recjax.data.conversion import hashing
 from recjax.data.parser.layout import ParsedLayout
-from recjax.data.schema import MAX_VOCABULARY_SIZE, Schema, SparseColumn
 from recjax.deferred import pl
 
 MAX_ROWS = 32

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 import pyarrow as pa
 
-from recjax.data import values
-from recjax.data.schema import Schema
+from recjax.data.columns.schema import Schema
+from recjax.data.conversion import values
 from recjax.embeddings import search
 from recjax.embeddings.search import NO_ITEM
 from recjax.errors import InputError

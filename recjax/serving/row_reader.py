@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from recjax.data.block import Block
+from recjax.data.columns.schema import Schema
+from recjax.data.fitted.transform import Transform
 from recjax.data.parser import Parser
-from recjax.data.schema import Schema
 from recjax.data.sources import frames
 from recjax.data.sources.chunk import WEIGHTS, Request
-from recjax.data.transform import Transform
 from recjax.errors import InputError
 from recjax.serving.addresses import ABSENT, Addressed, Addresser, BlockAddresser
 from recjax.serving.plain_rows import MAX_ROWS, PlainRows

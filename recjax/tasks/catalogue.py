@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from recjax.data import Batch, Feature, Transform, events
-from recjax.data.schema import Schema
+from recjax.data import Batch, Feature, Transform
+from recjax.data.columns import events
+from recjax.data.columns.schema import Schema
 from recjax.embeddings import search
 from recjax.embeddings.bags import Array, Bags, as_bags
 from recjax.embeddings.search import NO_ITEM

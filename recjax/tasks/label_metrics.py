@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from recjax.data import Batch
-from recjax.data.schema import LabelColumn
+from recjax.data.columns.schema import LabelColumn
 from recjax.embeddings.bags import Array
 from recjax.tasks.metrics import LABEL_METRICS, LabelMetric, Scores
 from recjax.tasks.task import Metric, Rows

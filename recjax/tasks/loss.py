@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from pydantic import NonNegativeFloat, PositiveFloat
 
-from recjax.data.schema import LabelColumn
+from recjax.data.columns.schema import LabelColumn
 from recjax.errors import InputError, suggest
 
 

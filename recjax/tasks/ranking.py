@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from recjax.data import Batch
-from recjax.data.schema import LabelColumn
+from recjax.data.columns.schema import LabelColumn
 from recjax.embeddings.bags import Array
 from recjax.embeddings.specs import FeatureSpec
 from recjax.errors import InputError, suggest

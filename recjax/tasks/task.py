@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from recjax.data import Batch, Feature
-from recjax.data.schema import LabelColumn
+from recjax.data.columns.schema import LabelColumn
 from recjax.embeddings.bags import Array
 from recjax.embeddings.specs import FeatureSpec
 from recjax.errors import InputError, suggest

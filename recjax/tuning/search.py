@@ -16,7 +16,8 @@ from optuna.trial import FrozenTrial, TrialState
 
 from recjax.config.loading import config_from_dict, config_to_dict
 from recjax.config.run import RunConfig
-from recjax.data import PreparedData, hashing, prepare
+from recjax.data import PreparedData, prepare
+from recjax.data.conversion import hashing
 from recjax.errors import InputError
 from recjax.storage import Lease, Path
 from recjax.training.report.document import flatten

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recjax.data import digits
+from recjax.data.conversion import digits
 
 DECIMAL = st.just("") | st.integers(-9_999_999, 2**24 - 1).map(str)
 HEX = st.text("0123456789abcdefABCDEF", max_size=8)

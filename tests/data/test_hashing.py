@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recjax.data import hashing
+from recjax.data.conversion import hashing
 
 
 def mix(x):

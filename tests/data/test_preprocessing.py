@@ -25,14 +25,13 @@ from recjax.data import (
     Label,
     SideTable,
     encode_dataset,
-    hashing,
     load_preprocessed,
-    native_functions,
     prepare,
     prepared,
     preprocess,
     store,
 )
+from recjax.data.conversion import hashing, native_functions
 from recjax.data.preprocessing import exchange, pipeline, spill, workers
 from recjax.data.sources import frames
 from recjax.errors import InputError

@@ -7,7 +7,8 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from recjax.data import Categorical, DataConfig, hashing, values
+from recjax.data import Categorical, DataConfig
+from recjax.data.conversion import hashing, values
 from recjax.data.sources import frames
 from recjax.data.sources.chunk import Request
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from recjax.data import Categorical, DataConfig, Dense, Transform, prepare
-from recjax.data.hashing import MISSING_KEY
+from recjax.data.conversion.hashing import MISSING_KEY
 from recjax.data.parser import Parser
 from recjax.data.sources import discovery
 from recjax.data.sources.chunk import Request

@@ -9,7 +9,8 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from recjax.data import Categorical, Cross, DataConfig, Dense, Transform, hashing, prepare
+from recjax.data import Categorical, Cross, DataConfig, Dense, Transform, prepare
+from recjax.data.conversion import hashing
 from recjax.errors import InputError
 from tests.data import samples
 from tests.data.samples import CRITEO, CRITEO_COLUMNS, assert_same, join, whole

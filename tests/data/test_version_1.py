@@ -10,7 +10,9 @@ import pydantic
 import pytest
 
 import recjax
-from recjax.data import Dense, Transform, encode_dataset, folders, prepare, schema, transform
+from recjax.data import Dense, Transform, encode_dataset, folders, prepare
+from recjax.data.columns import schema
+from recjax.data.fitted import transform
 from recjax.data.preprocessing import pipeline
 from recjax.data.sources import discovery
 from recjax.storage import manifest
@@ -116,7 +118,7 @@ def test_it_opens_and_refits_alike_when_the_formats_gain_a_field(tmp_path, monke
         flavour: str = "plain"
 
     old = recjax.load_preprocessed(FOLDER / "preprocessed")
-    monkeypatch.setattr("recjax.data.config.Schema", Later)
+    monkeypatch.setattr("recjax.data.columns.config.Schema", Later)
     monkeypatch.setattr(transform, "_schema_adapter", lambda: pydantic.TypeAdapter(Later))
     for module, name in [(transform, "_FORMAT"), (folders, "FORMAT")]:
         upgrades = [*getattr(module, name).upgrades, lambda content: content | {"added": 0}]

@@ -15,7 +15,7 @@ from flax import nnx
 
 import recjax
 from recjax import InputError, Predictor
-from recjax.data import hashing
+from recjax.data.conversion import hashing
 from recjax.embeddings import access
 from recjax.serving import dense, key_index, records
 from recjax.serving.folder import FORMAT, Export, checksum

@@ -7,7 +7,7 @@ from flax import nnx
 
 import recjax
 from recjax.config.loading import config_from_dict
-from recjax.data.schema import LabelColumn
+from recjax.data.columns.schema import LabelColumn
 from recjax.tasks.loss import LabelLoss, LossConfig, joint_logits
 from recjax.tasks.objective import mean_losses
 from recjax.tasks.ranking import Ranking

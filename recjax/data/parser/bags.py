@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from recjax.data import values
 from recjax.data.block import Block, Slot
+from recjax.data.columns.schema import SparseColumn
+from recjax.data.conversion import values
 from recjax.data.parser.cells import FLOAT32_MAX, NOT_A_KEY, Cells
-from recjax.data.schema import SparseColumn
 from recjax.errors import InputError
 
 

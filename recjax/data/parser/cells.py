@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recjax.data import values
-from recjax.data.schema import Schema, ValueType
+from recjax.data.columns.schema import Schema, ValueType
+from recjax.data.conversion import values
 from recjax.data.sources.chunk import Chunk
 
 _GROUP_VALUES = 2**15

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from recjax.data import values
 from recjax.data.block import Block
+from recjax.data.columns.schema import DenseColumn
+from recjax.data.conversion import values
 from recjax.data.parser.cells import NOT_A_NUMBER, Cells, filled
 from recjax.data.parser.layout import ParsedLayout
-from recjax.data.schema import DenseColumn
 from recjax.errors import InputError
 
 

@@ -5,10 +5,10 @@ import functools
 import numpy as np
 import pyarrow as pa
 
-from recjax.data import hashing, values
 from recjax.data.block import Block, Layout
+from recjax.data.columns.schema import LabelColumn
+from recjax.data.conversion import hashing, values
 from recjax.data.parser.cells import FLOAT32_MAX, NOT_A_NUMBER, Cells
-from recjax.data.schema import LabelColumn
 
 
 def parse(cells: Cells, layout: Layout, block: Block) -> None:

@@ -1,7 +1,7 @@
 """What a parsed block holds."""
 
 from recjax.data.block import Layout
-from recjax.data.schema import Schema
+from recjax.data.columns.schema import Schema
 
 
 class ParsedLayout(Layout):

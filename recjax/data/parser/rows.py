@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from recjax.data import hashing
 from recjax.data.block import Block
+from recjax.data.columns.schema import MAX_VOCABULARY_SIZE, Schema, SparseColumn
+from recjax.data.conversion import hashing
 from recjax.data.parser import bags, labels, times
 from recjax.data.parser.cells import FLOAT32_MAX, NOT_A_KEY, Cells, Tally, filled
 from recjax.data.parser.dense import DenseParser
 from recjax.data.parser.layout import ParsedLayout
 from recjax.data.parser.side_tables import SideTables
-from recjax.data.schema import MAX_VOCABULARY_SIZE, Schema, SparseColumn
 from recjax.data.sources.chunk import Chunk, Piece, Request
 
 

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from recjax.data import vocabulary
 from recjax.data.block import Block
+from recjax.data.columns.schema import Schema, SideTable, SparseColumn
+from recjax.data.fitted import vocabulary
 from recjax.data.parser.cells import Cells
 from recjax.data.parser.layout import ParsedLayout
-from recjax.data.schema import Schema, SideTable, SparseColumn
 from recjax.data.sources import discovery
 from recjax.data.sources.chunk import Request
 from recjax.errors import InputError

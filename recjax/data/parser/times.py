@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recjax.data import spellings, values
-from recjax.data.schema import Schema, TimePart
+from recjax.data.columns.schema import Schema, TimePart
+from recjax.data.conversion import spellings, values
 
 _MICROSECONDS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}
 _HOUR = 3600 * 10**6

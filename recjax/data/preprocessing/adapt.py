@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from recjax.data import values
+from recjax.data.columns.schema import DenseColumn, LabelColumn, Schema, SparseColumn
+from recjax.data.conversion import values
 from recjax.data.parser import times
 from recjax.data.parser.cells import Cells
-from recjax.data.schema import DenseColumn, LabelColumn, Schema, SparseColumn
 from recjax.data.sources.chunk import WEIGHTS, Chunk, Piece, Request, warn_once
 
 _ROWS = 1000

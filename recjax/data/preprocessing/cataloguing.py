@@ -6,15 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from recjax.data import values
-from recjax.data.catalogue import Catalogue
+from recjax.data.columns.schema import HISTORY, Schema
+from recjax.data.conversion import values
+from recjax.data.fitted.catalogue import Catalogue
 from recjax.data.parser import Parser
 from recjax.data.parser.cells import Cells
 from recjax.data.parser.layout import ParsedLayout
 from recjax.data.preprocessing.spill import runs
 from recjax.data.preprocessing.split import TRAIN, Placed
 from recjax.data.preprocessing.workers import Workers
-from recjax.data.schema import HISTORY, Schema
 from recjax.data.sources.chunk import Chunk, Piece, Request
 from recjax.errors import InputError
 

@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recjax.data import hashing
 from recjax.data.block import Slot
-from recjax.data.counts import records_of
+from recjax.data.columns.schema import MAX_VOCABULARY_SIZE, SparseColumn
+from recjax.data.conversion import hashing
+from recjax.data.fitted.counts import records_of
 from recjax.data.preprocessing import exchange
 from recjax.data.preprocessing.spill import Spill, runs
 from recjax.data.preprocessing.split import Placed
 from recjax.data.preprocessing.workers import Workers
-from recjax.data.schema import MAX_VOCABULARY_SIZE, SparseColumn
 from recjax.deferred import pl
 from recjax.errors import InputError
 

@@ -3,17 +3,17 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from recjax.data import vocabulary
-from recjax.data.catalogue import Catalogue
-from recjax.data.counts import Counts
+from recjax.data.columns.schema import Schema, SparseColumn
+from recjax.data.fitted import vocabulary
+from recjax.data.fitted.catalogue import Catalogue
+from recjax.data.fitted.counts import Counts
+from recjax.data.fitted.transform import Transform, checksum_of, open_vocabularies
 from recjax.data.parser.layout import ParsedLayout
 from recjax.data.parser.side_tables import FOLDER, SideTables
 from recjax.data.preprocessing import counting, moments
 from recjax.data.preprocessing.growing import Growth
 from recjax.data.preprocessing.split import TRAIN, Placed
 from recjax.data.preprocessing.workers import Workers
-from recjax.data.schema import Schema, SparseColumn
-from recjax.data.transform import Transform, checksum_of, open_vocabularies
 from recjax.storage import Path
 
 

@@ -11,14 +11,15 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from recjax.data import hashing, vocabulary
-from recjax.data.catalogue import Catalogue
-from recjax.data.counts import RECORD, Counts, records_of
+from recjax.data.columns.schema import Schema, SparseColumn
+from recjax.data.conversion import hashing
+from recjax.data.fitted import vocabulary
+from recjax.data.fitted.catalogue import Catalogue
+from recjax.data.fitted.counts import RECORD, Counts, records_of
+from recjax.data.fitted.transform import Transform
 from recjax.data.preprocessing import cataloguing, counting
 from recjax.data.preprocessing.workers import Workers
-from recjax.data.schema import Schema, SparseColumn
 from recjax.data.sources.chunk import warn_once
-from recjax.data.transform import Transform
 from recjax.errors import InputError
 from recjax.storage import Path
 

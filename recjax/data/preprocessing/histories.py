@@ -10,14 +10,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from recjax.data import hashing
 from recjax.data.block import Block
+from recjax.data.columns.schema import END, HISTORY, NEGATIVE, Schema
+from recjax.data.conversion import hashing
 from recjax.data.parser.layout import ParsedLayout
 from recjax.data.preprocessing import exchange, scratch_files, spill
 from recjax.data.preprocessing.spill import Spill, runs
 from recjax.data.preprocessing.split import EVAL, TEST, TRAIN, Rule
 from recjax.data.preprocessing.workers import Workers
-from recjax.data.schema import END, HISTORY, NEGATIVE, Schema
 
 _EVENTS_PER_BUCKET = 2**16
 _BYTES_PER_SPILL = 2**23

@@ -8,13 +8,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from recjax.data import hashing, values, vocabulary
 from recjax.data.block import Block
+from recjax.data.columns.schema import MAX_VOCABULARY_SIZE, SideTable
+from recjax.data.conversion import hashing, values
+from recjax.data.fitted import vocabulary
 from recjax.data.parser import Parser, side_tables
 from recjax.data.parser.cells import Cells, Tally
 from recjax.data.preprocessing import counting, spill, split
 from recjax.data.preprocessing.workers import Workers
-from recjax.data.schema import MAX_VOCABULARY_SIZE, SideTable
 from recjax.data.sources import discovery
 from recjax.data.sources.chunk import Chunk, Piece, Request, by_row
 from recjax.errors import InputError

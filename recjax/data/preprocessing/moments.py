@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from recjax.data.columns.schema import DenseColumn, Schema
 from recjax.data.parser.layout import ParsedLayout
 from recjax.data.preprocessing.split import Placed
 from recjax.data.preprocessing.workers import Workers
-from recjax.data.schema import DenseColumn, Schema
 
 _FAR = 32
 """With a mean this many deviations from 0, float32 would move a standardized value by 2e-6."""

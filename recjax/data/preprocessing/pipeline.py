@@ -5,7 +5,10 @@ import functools
 from typing import Any
 
 from recjax.data import folders
-from recjax.data.config import DataConfig
+from recjax.data.columns.config import DataConfig
+from recjax.data.columns.schema import KEY_RULES, Schema
+from recjax.data.fitted.profile import Profile
+from recjax.data.fitted.transform import Transform
 from recjax.data.parser import side_tables
 from recjax.data.parser.cells import Tally
 from recjax.data.preprocessing import (
@@ -22,11 +25,8 @@ from recjax.data.preprocessing import (
 )
 from recjax.data.preprocessing.adapt import adapt
 from recjax.data.preprocessing.workers import Workers
-from recjax.data.profile import Profile
-from recjax.data.schema import KEY_RULES, Schema
 from recjax.data.sources import discovery
 from recjax.data.sources.chunk import Piece, Request, warn_once
-from recjax.data.transform import Transform
 from recjax.errors import InputError
 from recjax.storage import Path, manifest
 

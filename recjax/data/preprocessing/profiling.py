@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from recjax.data.block import Slot
+from recjax.data.columns.schema import Schema
+from recjax.data.fitted.profile import ColumnProfile, Profile
 from recjax.data.parser.cells import Tally
 from recjax.data.parser.layout import ParsedLayout
 from recjax.data.preprocessing import counting
 from recjax.data.preprocessing.spill import Spill
 from recjax.data.preprocessing.split import EVAL, TEST, TRAIN, Placed
 from recjax.data.preprocessing.workers import Workers
-from recjax.data.profile import ColumnProfile, Profile
-from recjax.data.schema import Schema
 
 SAMPLE_VALUES = 2**17
 """How many values are counted of a column that has no vocabulary."""

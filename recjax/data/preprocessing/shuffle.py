@@ -9,12 +9,12 @@ import numpy as np
 
 from recjax.data import store
 from recjax.data.block import Block
+from recjax.data.fitted.transform import Transform
 from recjax.data.preprocessing import exchange, scratch_files
 from recjax.data.preprocessing.spill import runs
 from recjax.data.preprocessing.split import NAMES, TRAIN, Placed, Split
 from recjax.data.preprocessing.stages import Stages
 from recjax.data.preprocessing.workers import Workers
-from recjax.data.transform import Transform
 from recjax.storage import Path
 
 _MAX_FILE_BYTES = 2**28

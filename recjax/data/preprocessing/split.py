@@ -7,13 +7,13 @@ from fractions import Fraction
 import numpy as np
 import pyarrow as pa
 
-from recjax.data import hashing, values
-from recjax.data.config import DataConfig
+from recjax.data.columns.config import DataConfig
+from recjax.data.columns.schema import Schema
+from recjax.data.conversion import hashing, values
 from recjax.data.parser import times
 from recjax.data.parser.layout import ParsedLayout
 from recjax.data.preprocessing.spill import Spill, runs
 from recjax.data.preprocessing.workers import Workers
-from recjax.data.schema import Schema
 from recjax.errors import InputError
 
 NAMES = ("train", "eval", "test")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from recjax.data.schema import Schema, SparseColumn
+from recjax.data.columns.schema import Schema, SparseColumn
 from recjax.errors import InputError, suggest
 from recjax.storage import Path
 

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recjax.data.conversion.values import TEXT, is_numeric
 from recjax.data.sources import lists
 from recjax.data.sources.chunk import Chunk, File, Request, by_row, warn_once
-from recjax.data.values import TEXT, is_numeric
 from recjax.errors import InputError
 
 Steps = tuple[str, ...]

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from recjax.data.schema import Schema
+from recjax.data.columns.schema import Schema
 from recjax.data.sources import arrays, formats, frames, listing, lists, tfds
 from recjax.data.sources.chunk import Piece, Request
 from recjax.errors import InputError

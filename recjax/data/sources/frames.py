@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from recjax.data.conversion.values import TEXT
 from recjax.data.sources import columns, lists
 from recjax.data.sources.chunk import Chunk, Piece, Request, by_row
-from recjax.data.values import TEXT
 from recjax.deferred import pl
 from recjax.errors import InputError, suggest
 

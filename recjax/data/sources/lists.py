@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recjax.data import spellings, values
+from recjax.data.conversion import spellings, values
 from recjax.data.sources.chunk import WEIGHTS, Request, warn_once
 from recjax.deferred import pl
 from recjax.errors import InputError

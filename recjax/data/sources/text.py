@@ -10,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
-from recjax.data import digits
+from recjax.data.conversion import digits
 from recjax.data.sources import lists, streams
 from recjax.data.sources.chunk import Chunk, File, Piece, Request
 from recjax.data.sources.lines import decimal_marks, fields, json_lines, spans

@@ -9,9 +9,9 @@ import google_crc32c
 import numpy as np
 import pyarrow as pa
 
+from recjax.data.conversion.values import TEXT
 from recjax.data.sources import columns, lists
 from recjax.data.sources.chunk import Chunk, File, Request, by_row
-from recjax.data.values import TEXT
 from recjax.errors import InputError
 
 _LENGTH = struct.Struct("<QI")

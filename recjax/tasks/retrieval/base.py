@@ -12,7 +12,7 @@ from flax import nnx
 from pydantic import PositiveFloat, PositiveInt
 
 from recjax.data import Batch
-from recjax.data.schema import HISTORY, Schema
+from recjax.data.columns.schema import HISTORY, Schema
 from recjax.embeddings.bags import Array
 from recjax.embeddings.search import NO_ITEM
 from recjax.errors import InputError

@@ -11,7 +11,7 @@ from flax import nnx
 from pydantic import PositiveFloat, PositiveInt
 
 from recjax.data import Batch
-from recjax.data.schema import END, GAPS, HISTORY, History
+from recjax.data.columns.schema import END, GAPS, HISTORY, History
 from recjax.embeddings.bags import Array, Bags, as_bags
 from recjax.embeddings.search import NO_ITEM
 from recjax.embeddings.specs import FeatureSpec

@@ -11,7 +11,8 @@ import numpy as np
 from flax import nnx
 from pydantic import NonNegativeInt, PositiveInt
 
-from recjax.data import Batch, events
+from recjax.data import Batch
+from recjax.data.columns import events
 from recjax.embeddings.bags import Array
 from recjax.embeddings.search import NO_ITEM
 from recjax.embeddings.specs import FeatureSpec

@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 import pydantic
 
-from recjax.data import hashing
+from recjax.data.conversion import hashing
 from recjax.deferred import special
 from recjax.storage import Format, Path
 from recjax.tasks.metrics import Goal

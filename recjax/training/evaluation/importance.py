@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 
-from recjax.data import Dataset, hashing
+from recjax.data import Dataset
 from recjax.data.block import Block, Layout, concatenate
-from recjax.data.schema import Schema
+from recjax.data.columns.schema import Schema
+from recjax.data.conversion import hashing
 from recjax.tasks.metrics import Goal
 from recjax.tasks.task import Metric, Rows
 from recjax.training.evaluation.overlap import spread_blocks

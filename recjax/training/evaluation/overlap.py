@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from recjax.data import Dataset, PreparedData, hashing
+from recjax.data import Dataset, PreparedData
+from recjax.data.conversion import hashing
 
 _TRAINED_ROWS = 2**21
 _SCORED_ROWS = 2**17

@@ -10,9 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recjax.data import Dataset, Transform, hashing, values
+from recjax.data import Dataset, Transform
+from recjax.data.columns.schema import Schema, SparseColumn
+from recjax.data.conversion import hashing, values
 from recjax.data.parser import side_tables
-from recjax.data.schema import Schema, SparseColumn
 from recjax.data.sources import discovery, lists
 from recjax.data.sources.chunk import Request
 from recjax.embeddings.bags import NO_ID

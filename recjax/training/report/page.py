@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from recjax.data.profile import Profile
+from recjax.data.fitted.profile import Profile
 from recjax.display import format_bytes, html_table
 from recjax.embeddings.specs import FeatureSpec
 from recjax.sharding.estimate import estimate

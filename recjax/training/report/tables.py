@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from recjax.data.profile import Profile
+from recjax.data.fitted.profile import Profile
 from recjax.display import html_table
 from recjax.tasks.metrics import Metrics, show_metric
 from recjax.training.report.document import note

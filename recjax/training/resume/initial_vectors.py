@@ -8,7 +8,7 @@ import numpy as np
 
 from recjax.config.tables import EmbeddingsConfig, TableConfig
 from recjax.data import Categorical, DataConfig, Dense, Transform
-from recjax.data.schema import Schema, SparseColumn
+from recjax.data.columns.schema import Schema, SparseColumn
 from recjax.embeddings.collection import EmbeddingCollection
 from recjax.embeddings.specs import FeatureSpec, TableSpec
 from recjax.errors import InputError

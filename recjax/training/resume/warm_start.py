@@ -12,7 +12,7 @@ from recjax.checkpoints.manifest import TableMetadata
 from recjax.checkpoints.restoring import Checkpoint
 from recjax.checkpoints.row_writer import RowWriter
 from recjax.data import Transform
-from recjax.data.schema import SparseColumn
+from recjax.data.columns.schema import SparseColumn
 from recjax.embeddings.dynamic import saving as dynamic
 from recjax.errors import InputError, suggest
 from recjax.sharding.hosts import check_agreement, is_first_host

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from recjax.data.schema import Schema
+from recjax.data.columns.schema import Schema
 from recjax.deferred import pl
 from recjax.errors import InputError
 

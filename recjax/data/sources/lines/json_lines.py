@@ -8,10 +8,10 @@ import re
 import numpy as np
 import pyarrow as pa
 
+from recjax.data.conversion.values import TEXT
 from recjax.data.sources import frames, lists
 from recjax.data.sources.chunk import Chunk, Request
 from recjax.data.sources.lines.spans import Lines
-from recjax.data.values import TEXT
 from recjax.deferred import pl
 
 _SAMPLED_ROWS = 1000

@@ -11,9 +11,9 @@ from typing import IO, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from recjax.data.conversion.values import TEXT
 from recjax.data.sources import streams
 from recjax.data.sources.chunk import File, Request
-from recjax.data.values import TEXT
 from recjax.errors import InputError
 
 MAX_ROW_BYTES = 2**20

@@ -7,7 +7,7 @@ was installed without its native library.
 
 import numpy as np
 
-from recjax.data import native_functions
+from recjax.data.conversion import native_functions
 
 
 def parse(

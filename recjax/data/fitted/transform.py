@@ -10,18 +10,18 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pydantic
 
-from recjax.data import hashing
 from recjax.data.batch import Batch
 from recjax.data.block import Block, Layout
-from recjax.data.catalogue import Catalogue
-from recjax.data.config import DataConfig
-from recjax.data.counts import Counts
+from recjax.data.columns.config import DataConfig
+from recjax.data.columns.schema import Schema
+from recjax.data.conversion import hashing
+from recjax.data.fitted.catalogue import Catalogue
+from recjax.data.fitted.counts import Counts
+from recjax.data.fitted.vocabulary import Vocabularies
 from recjax.data.parser import Parser
 from recjax.data.parser.side_tables import FOLDER, SideTables
-from recjax.data.schema import Schema
 from recjax.data.sources import discovery, frames
 from recjax.data.sources.chunk import Request
-from recjax.data.vocabulary import Vocabularies
 from recjax.embeddings.bags import NO_ID, Array, Bags
 from recjax.errors import InputError, suggest
 from recjax.storage import Path, manifest

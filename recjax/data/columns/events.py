@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from recjax.data.schema import GAPS, HISTORY, DenseColumn, Schema, SparseColumn
+from recjax.data.columns.schema import GAPS, HISTORY, DenseColumn, Schema, SparseColumn
 from recjax.errors import InputError, suggest
 
 

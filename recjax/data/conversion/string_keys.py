@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from recjax.data import values
+from recjax.data.conversion import values
 from recjax.errors import InputError
 
 

@@ -5,7 +5,7 @@ import itertools
 import math
 from typing import Literal
 
-from recjax.data.schema import (
+from recjax.data.columns.schema import (
     MAX_BAG_SIZE,
     DenseColumn,
     Encoding,

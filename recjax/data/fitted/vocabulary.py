@@ -12,7 +12,7 @@ from typing import IO
 
 import numpy as np
 
-from recjax.data import hashing, native_functions
+from recjax.data.conversion import hashing, native_functions
 from recjax.errors import InputError
 from recjax.storage import Path, commit_file, is_bucket
 

@@ -6,9 +6,9 @@ import dataclasses
 from collections.abc import Iterator
 from typing import ClassVar, Literal
 
-from recjax.data import events
-from recjax.data.groups import Categorical, Cross, Dense, Label
-from recjax.data.schema import Feature, History, Schema, SideTable, SparseColumn, TimeUnit
+from recjax.data.columns import events
+from recjax.data.columns.groups import Categorical, Cross, Dense, Label
+from recjax.data.columns.schema import Feature, History, Schema, SideTable, SparseColumn, TimeUnit
 from recjax.data.sources.chunk import WEIGHTS
 from recjax.errors import InputError, suggest
 

@@ -11,7 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from recjax.data.vocabulary import load_array, save_array
+from recjax.data.fitted.vocabulary import load_array, save_array
 from recjax.errors import InputError
 from recjax.storage import Path, commit_file, manifest
 

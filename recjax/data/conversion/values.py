@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recjax.data import hashing, spellings
-from recjax.data.schema import ValueType
+from recjax.data.columns.schema import ValueType
+from recjax.data.conversion import hashing, spellings
 from recjax.deferred import pl
 
 TEXT = spellings.TEXT

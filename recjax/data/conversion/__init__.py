@@ -1,0 +1,1 @@
+"""Raw values to numbers and keys, by rules that stored data depends on."""

@@ -1,0 +1,1 @@
+"""What preprocessing learns from the training rows, and the transform that applies it."""
