@@ -32,6 +32,11 @@ target_compile_features(recjax PRIVATE cxx_std_17)
 # -fopenmp-simd only honours "#pragma omp simd"; it links no OpenMP runtime.
 target_compile_options(recjax PRIVATE
   -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math -fopenmp-simd)
+# GCC would clear and copy a row with memset and memcpy, which keeps it out of the registers.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  set_source_files_properties(native/rows.cc PROPERTIES
+    COMPILE_OPTIONS -fno-tree-loop-distribute-patterns)
+endif()
 # The second dot keeps tools from taking the library for a Python module.
 set_target_properties(recjax PROPERTIES
   SUFFIX ".native.so" CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)

@@ -97,6 +97,12 @@ RECJAX_INLINE inline void Clear(float* sum, int64_t dim) {
   for (int64_t d = 0; d < dim; ++d) sum[d] = 0;
 }
 
+// `Clear` and then `AddScaled`. Adding to 0 turns -0 into 0.
+RECJAX_INLINE inline void StartSum(float* sum, const float* row, float weight, int64_t dim) {
+#pragma omp simd
+  for (int64_t d = 0; d < dim; ++d) sum[d] = 0.0f + weight * row[d];
+}
+
 template <typename Value>
 RECJAX_INLINE inline void AddScaled(float* sum, const Value* row, float weight, int64_t dim) {
 #pragma omp simd
@@ -240,24 +246,31 @@ RECJAX_INLINE inline void UpdateEach(const Update u, Rows rows, Dim dim, const E
   RowBuffer<Dim> sum_buffer(dim), row_buffer(dim);
   float* sum = sum_buffer.data();
   const int64_t ahead = RowsAhead(u.grads, dim);
+  const auto prefetch = [&]() RECJAX_INLINE {
+    if (end - entry <= ahead) return;
+    const uint32_t later = entry[ahead].id, bag = entry[ahead / 2].bag;
+    rows.PrefetchRow(later, dim);
+    PrefetchState(u, later, dim);
+    Prefetch<kIntoL1>(u.grads + bag * dim, dim);
+    if (u.squares) __builtin_prefetch(u.squares + bag);
+  };
   while (entry < end) {
-    const Entry* first = entry;
-    const uint32_t id = entry->id;
-    Clear(sum, dim);
-    do {
-      if (end - entry > ahead) {
-        const uint32_t later = entry[ahead].id, bag = entry[ahead / 2].bag;
-        rows.PrefetchRow(later, dim);
-        PrefetchState(u, later, dim);
-        Prefetch<kIntoL1>(u.grads + bag * dim, dim);
-        if (u.squares) __builtin_prefetch(u.squares + bag);
-      }
+    prefetch();
+    const auto [id, bag, weight] = *entry++;
+    const auto apply = [&, id = id](const Square* square) RECJAX_INLINE {
+      rows.Change(id, dim, row_buffer.data(),
+                  [&](float* w) RECJAX_INLINE { ApplyRule(u, id, w, sum, square, dim); });
+    };
+    StartSum(sum, u.grads + bag * dim, weight, dim);
+    if (u.squares && (entry == end || entry->id != id) && u.squares[bag].weight == weight) {
+      apply(u.squares + bag);
+      continue;
+    }
+    for (; entry < end && entry->id == id; ++entry) {
+      prefetch();
       AddScaled(sum, u.grads + entry->bag * dim, entry->weight, dim);
-    } while (++entry < end && entry->id == id);
-    const Square* square = u.squares && entry == first + 1 ? u.squares + first->bag : nullptr;
-    if (square && square->weight != first->weight) square = nullptr;
-    rows.Change(id, dim, row_buffer.data(),
-                [&](float* w) RECJAX_INLINE { ApplyRule(u, id, w, sum, square, dim); });
+    }
+    apply(nullptr);
   }
 }
 
@@ -281,8 +294,11 @@ void UpdateAll(const Update& update, Rows rows, const Entry* begin, const Entry*
   if (!update.regularised && update.rule == Rule::kRowwiseAdagrad) {
     return UpdateBy<Rule::kRowwiseAdagrad>(update, rows, begin, end);
   }
-  Specialise(update.dim,
-             [=](auto dim) RECJAX_INLINE { UpdateEach(update, rows, dim, begin, end); });
+  Specialise(update.dim, [=](auto dim) RECJAX_INLINE {
+    Update u = update;
+    u.squares = nullptr;
+    UpdateEach(u, rows, dim, begin, end);
+  });
 }
 
 template <typename Value>
@@ -328,8 +344,7 @@ void SquareBags(const Bags& bags, const float* grads, int64_t dim, int64_t begin
       for (int64_t bag = 0; bag < bags.num_bags; i += bags.sizes[bag++]) {
         const int64_t row = sample * bags.num_bags + bag;
         const float weight = bags.sizes[bag] ? bags.weights[i] : 0;
-        Clear(buffer.data(), dim);
-        AddScaled(buffer.data(), grads + row * dim, weight, dim);
+        StartSum(buffer.data(), grads + row * dim, weight, dim);
         squares[row] = {weight, MeanSquare(buffer.data(), dim)};
       }
     }

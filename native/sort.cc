@@ -38,6 +38,18 @@ void Count(const Entry* from, int64_t size, Digit digit, uint32_t* counts) {
   for (int i = 0; i < size; ++i) ++counts[digit(from[i])];
 }
 
+// The same for ids, any of which may be out of range; those are counted at `counts[outside]`.
+void CountIds(const int32_t* ids, int64_t size, uint32_t num_rows, int shift, uint32_t outside,
+              uint32_t* counts) {
+  const auto digit = [=](uint32_t id) { return id < num_rows ? id >> shift : outside; };
+  for (; size >= kGroup; size -= kGroup, ids += kGroup) {
+    uint32_t digits[kGroup];
+    for (int i = 0; i < kGroup; ++i) digits[i] = digit(ids[i]);
+    for (int i = 0; i < kGroup; ++i) ++counts[digits[i]];
+  }
+  for (int i = 0; i < size; ++i) ++counts[digit(ids[i])];
+}
+
 // `to` needs room for kGroup more entries, which are only prefetched.
 void Deal(const Entry* from, int64_t size, Digit digit, uint32_t* next, Entry* to) {
   for (; size >= kGroup; size -= kGroup, from += kGroup) {
@@ -106,13 +118,14 @@ SortedEntries SortEntries(xla::ffi::ThreadPool& pool, const Bags& bags) {
   const int64_t num_parts = CountTasks(pool, bags.num_ids(), kIdsPerTask);
 
   // First each part's count for each bucket, then where its next entry goes. The padding keeps
-  // two threads off one cache line.
+  // two threads off one cache line, and takes the count of ids that are out of range.
   const int64_t stride = num_buckets + 16;
   std::vector<uint32_t> places(num_parts * stride);
   ParallelFor(pool, num_parts, [&](int64_t part) {
-    ForEachBlock(bags, part, num_parts, [&](const Entry* block, int block_size) {
-      Count(block, block_size, bucket_of, &places[part * stride]);
-    });
+    const int64_t begin = bags.num_samples * part / num_parts * bags.num_columns;
+    const int64_t end = bags.num_samples * (part + 1) / num_parts * bags.num_columns;
+    CountIds(bags.ids + begin, end - begin, bags.num_rows, low_bits, num_buckets,
+             &places[part * stride]);
   });
   std::vector<uint32_t> starts(num_buckets + 1);
   uint32_t size = 0;
