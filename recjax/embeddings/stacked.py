@@ -193,7 +193,8 @@ class StackedTables:
                 jax.lax.dynamic_slice_in_dim, start_index=first, slice_size=count
             )
             put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=first, axis=0)
-            return jax.tree.map(put, arrays, finish(*jax.tree.map(cut, arrays), first))
+            lines, state = jax.tree.map(cut, arrays)
+            return jax.tree.map(put, arrays, finish(lines, state, first))
 
         # A packed state with one number a row has other lines than its table.
         if len(table) <= size or any(len(each) != len(table) for each in state):

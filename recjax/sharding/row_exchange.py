@@ -194,7 +194,7 @@ class RowExchange(Exchange):
         pieces = self.stack.pieces
         starts = np.cumsum([0] + [len(piece.positions) for piece in pieces])
         moduli = self.per_column([len(piece.positions) for piece in self.pieces])
-        entries = self.per_column([starts[index] for index, _ in self.bags]) + ids % moduli
+        entries = self.per_column([int(starts[index]) for index, _ in self.bags]) + ids % moduli
         shards = jnp.asarray(np.concatenate([piece.positions for piece in pieces]), jnp.int32)
         offsets = jnp.asarray(np.concatenate([piece.offsets for piece in pieces]), jnp.int32)
         return shards[entries], jnp.where(ids < 0, -1, offsets[entries] + ids // moduli)
