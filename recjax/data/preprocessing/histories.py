@@ -46,7 +46,8 @@ def build(
     cuts = np.array(workers.map("Grouping", _scatter, tasks))
     dealt = exchange.Dealt([task[-1] for task in tasks], len(groups), cuts)
     shares = exchange.shares(exchange.regroup(dealt, starts, record, workers, workers.new_folder()))
-    buckets = [(schema, share, last, f"{folder}/{i}") for i, share in enumerate(shares)]
+    max_bytes = min(_BYTES_PER_SPILL, workers.task_bytes)
+    buckets = [(schema, share, last, max_bytes, f"{folder}/{i}") for i, share in enumerate(shares)]
     spills, num_rows = [], 0
     for each in (each for found in workers.map("Histories", _bucket, buckets) for each in found):
         spills.append(dataclasses.replace(each, first_row=num_rows))
@@ -77,9 +78,12 @@ def _scatter(
     return exchange.deal(path, records, groups)
 
 
-def _bucket(schema: Schema, share: exchange.Share, last: int, prefix: str) -> list[Spill]:
+def _bucket(
+    schema: Schema, share: exchange.Share, last: int, max_bytes: int, prefix: str
+) -> list[Spill]:
     events, layout = _Events(schema, share.read(_record(schema)), last), ParsedLayout(schema)
-    blocks = (block for part in (TRAIN, EVAL, TEST) for block in events.rows(part))
+    step = max(max_bytes // layout.row_bytes, 1)
+    blocks = (block for part in (TRAIN, EVAL, TEST) for block in events.rows(part, step))
     return [spill.write(f"{prefix}-{i}", block, layout) for i, block in enumerate(blocks)]
 
 
@@ -108,10 +112,10 @@ class _Events:
             is_held = (ends - self._firsts > last) & (users != hashing.MISSING_KEY)
             self._parts = np.where(is_held, held.clip(TRAIN), TRAIN)
 
-    def rows(self, part: int) -> Iterator[Block]:
-        """Yields the rows of one part. Their histories hold no event of a later part."""
+    def rows(self, part: int, step: int) -> Iterator[Block]:
+        """Yields a part's rows, `step` at a time. Their histories hold no event of a later part."""
         earlier = np.flatnonzero(self._counts & (self._parts <= part))
-        length, step = self._history.length, max(_BYTES_PER_SPILL // self._layout.row_bytes, 1)
+        length = self._history.length
         if self._history.packed and part == TRAIN:
             packed = _pack(_windows(self._firsts[earlier], length + 1), length + 1)
             for start in range(0, len(packed), step):
