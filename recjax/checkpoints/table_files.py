@@ -77,7 +77,7 @@ class Snapshot:
     def __init__(
         self, embed: EmbeddingCollection, row_optimizer: RowOptimizer, *, is_final: bool = False
     ) -> None:
-        fetch = np.asarray if is_final else copy_to_host
+        fetch = (lambda array: np.asarray(array)) if is_final else copy_to_host
         found = [
             (f"{index}-{which}-{position_of(shard, storage)}.bin", name, storage, shard)
             for index in range(len(embed.stacks))

@@ -158,7 +158,7 @@ def _is_jagged(integers: np.ndarray) -> bool:
     """Neighbouring amounts are about equally common, round ones aside. Codes are not."""
     distinct, counts = np.unique(integers, return_counts=True)
     jumps = np.abs(np.diff(np.log(counts)))[np.maximum(counts[1:], counts[:-1]) >= 20]
-    return (
+    return bool(
         len(jumps) > 5 and np.median(jumps) > 1.5 and np.mean(distinct[counts >= 20] % 5 > 0) > 0.5
     )
 

@@ -280,7 +280,7 @@ class _Resolver:
 
     def _refuse(self, ids: np.ndarray, wrong: np.ndarray) -> None:
         if wrong.any():
-            sample, at = np.argwhere(wrong.T)[0]
+            sample, at = np.argwhere(wrong.T)[0].tolist()
             line = self._lines[at]
             raise InputError(
                 f"Feature {line.input!r} has the id {ids[at, sample]} in sample {sample}, but "

@@ -25,7 +25,7 @@ def mix(keys: np.ndarray) -> np.ndarray:
 
 def unmix(hashes: np.ndarray) -> np.ndarray:
     """Returns the `int64` keys whose `mix` is `hashes`."""
-    x = hashes ^ (hashes >> 31) ^ (hashes >> 62)
+    x: np.ndarray = hashes ^ (hashes >> 31) ^ (hashes >> 62)
     x *= pow(_SECOND, -1, 2**64)
     x ^= (x >> 27) ^ (x >> 54)
     x *= pow(_FIRST, -1, 2**64)

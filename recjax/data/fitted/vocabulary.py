@@ -44,7 +44,7 @@ class Vocabularies:
         self._first_starts = (1 << bits).cumsum() - (1 << bits)
         self._tables = np.stack([self._first_hashes, self._first_starts, self._sizes, 64 - bits], 1)
         self._hashes = load_array(folder / _HASHES, "<u8", sum(sizes))
-        self._starts = load_array(folder / _STARTS, "<i4", (1 << bits).sum())
+        self._starts = load_array(folder / _STARTS, "<i4", int((1 << bits).sum()))
         self._ids = load_array(folder / _IDS, "<i4", sum(sizes) * has_ids)
 
     def lookup(self, tables: np.ndarray, keys: np.ndarray) -> np.ndarray:

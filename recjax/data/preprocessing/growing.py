@@ -166,7 +166,8 @@ def _grow(
         is_due = (some["age"] == 0) & (some["count"].astype(np.int64) >= column.frequency_threshold)
         found.append(some[is_due & ~has_id])
     new = np.concatenate(found)
-    if (cap := column.max_vocabulary_size) and len(new) > (room := max(cap - 1 - stays.sum(), 0)):
+    cap = column.max_vocabulary_size
+    if cap and len(new) > (room := max(cap - 1 - int(stays.sum()), 0)):
         warn_once(
             f"The vocabulary of {column.table_name!r} is full, so {len(new) - room:,} new value(s) "
             "get no id. Raise max_vocabulary_size, or set data.expire_after_runs."

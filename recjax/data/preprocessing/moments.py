@@ -114,6 +114,7 @@ def _power_sums(values: np.ndarray) -> tuple[Fraction, Fraction]:
     total = total_squares = Fraction(0)
     for used in np.flatnonzero(sums[1]):
         unit = Fraction(2) ** int(used - 150)
-        total += Fraction(sums[0, used]) * unit
-        total_squares += (Fraction(sums[1, used]) + Fraction(sums[2, used])) * unit**2
+        first, upper, lower = map(Fraction, sums[:, used].tolist())
+        total += first * unit
+        total_squares += (upper + lower) * unit**2
     return total, total_squares

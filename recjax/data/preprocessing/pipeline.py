@@ -151,10 +151,8 @@ def fit_and_write(
             kind = tuple[str, list[int], list[Tally]]
             folder, sizes, side_tallies = work.run("reading side tables", kind, join)
             joined = side_tables.SideTables(Path(folder), request.schema, sizes)
-        parsed = [
-            _read(work, source, own, request, joined, workers)
-            for source, own, *_ in [(sources.main, pieces), *held_out]
-        ]
+        parsed = [_read(work, sources.main, pieces, request, joined, workers)]
+        parsed += [_read(work, each, own, request, joined, workers) for each, own, _ in held_out]
         rows, parts = work.run("splitting", _Rows, place, _events(schema, parsed[0]))
         split.check(config, parts, sources.main.name, parsed[0].num_rows)
         tally = _total(schema, parsed)

@@ -63,7 +63,7 @@ class Stages:
         self.unfinished: list[str] = []
 
     def run(
-        self, title: str, kind: type[T], stage: Callable[[str], T], uses_up: Iterable[str] = ()
+        self, title: str, kind: Any, stage: Callable[[str], T], uses_up: Iterable[str] = ()
     ) -> T:
         """Returns `stage(folder)`, or what that returned in an earlier run.
 

@@ -90,7 +90,7 @@ def parse(run: Sequence[Span], request: Request) -> Chunk:
     starts = np.arange(frame.height) if numbers is None else numbers
 
     def locate(row: int) -> str:
-        return lines.locate(starts[row])
+        return lines.locate(int(starts[row]))
 
     series = {name: frame[str(i)] for name, i in positions.items()}
     if decimal_marks.matter(request.schema, header.delimiter) and not request.as_written:

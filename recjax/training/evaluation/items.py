@@ -33,8 +33,8 @@ def item_vectors(steps: CompiledSteps, pipeline: Pipeline) -> ItemVectors | None
         batch = Batch(items.dense, unread | items.ids, counts, items.mask)
         chunks.append(steps.embed_items(pipeline.put(batch)))
     jax.block_until_ready(chunks)
-    vectors, counts = (_stack(each) for each in zip(*chunks, strict=True))
-    return ItemVectors(vectors, counts, len(catalogue))
+    vectors, item_counts = (_stack(each) for each in zip(*chunks, strict=True))
+    return ItemVectors(vectors, item_counts, len(catalogue))
 
 
 def _stack(arrays: tuple[jax.Array, ...]) -> jax.Array:
