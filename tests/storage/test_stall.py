@@ -11,7 +11,7 @@ def test_a_host_waits_as_long_as_another_makes_progress(monkeypatch, capsys):
     clock, values = mock.Mock(), {}
     client = mock.Mock(key_value_try_get=values.get)
     client.key_value_set = lambda key, value, **_: values.update({key: value})
-    monkeypatch.setattr(stall.ocp.multihost, "get_jax_distributed_client", lambda: client)
+    monkeypatch.setattr(stall, "coordinator_client", lambda: client)
     monkeypatch.setattr(stall, "time", clock)
     monkeypatch.setattr(stall, "os", mock.Mock(_exit=mock.Mock(side_effect=SystemExit)))
     clock.monotonic.return_value = 0
