@@ -3,7 +3,8 @@
     python benchmarks/hstu_step.py DIR --torch_python=VENV/bin/python
 
 DIR holds ratings.parquet. PyTorch takes Meta's batch, the latest windows of 128 users, and recjax
-as many packed rows as hold the same number of targets. They take turns, and times are per target.
+as many packed rows as hold the same number of targets. Both draw 128 negatives. They take turns,
+and times are per target.
 """
 
 import argparse
@@ -40,7 +41,7 @@ def padded_batches(ratings: Path, count: int) -> np.ndarray:
 def recjax_side(folder: str, cache: str, softmax: str, num_rows: int):
     """Returns a function that takes four steps, input included, and gives seconds a target."""
     settings = f"task.settings.softmax={softmax}", f"train.batch_size={num_rows}"
-    config = recjax.load_config("movielens_hstu", settings)
+    config = recjax.load_config("movielens_hstu", [*settings, "task.settings.negatives=128"])
     data = prepare(config.data, folder, cache, seed=0)
     state = Blueprint(config, data.features, data.num_dense).create_state()
     steps, counts = CompiledSteps(state, config, data.transform), []
