@@ -224,3 +224,10 @@ def test_a_line_that_may_be_a_title_or_a_row_is_refused(tmp_path):
     schema = dataclasses.replace(AB, columns=("label", "a", "b"), skip_lines=1).schema()
     with pytest.raises(InputError, match="line 1 may be a row to score"):
         next(discovery.kept_columns(save(tmp_path, "who,what\nann,tea\n"), schema, ["a"]))
+
+
+@pytest.mark.parametrize("columns", [(), ("label", "user")])
+def test_a_file_may_hold_only_columns_that_are_kept(tmp_path, columns):
+    schema = DataConfig(categorical=(Categorical(("user",)),), columns=columns).schema()
+    [kept] = discovery.kept_columns(save(tmp_path, "user\nann\nbob\n"), schema, ["user"])
+    assert kept["user"].to_pylist() == ["ann", "bob"]

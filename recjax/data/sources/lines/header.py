@@ -1,5 +1,6 @@
 """Reads the top of a CSV or TSV file: its delimiter, its columns' names and its first row."""
 
+import dataclasses
 import re
 from collections.abc import Iterable
 
@@ -20,7 +21,9 @@ class Top:
         self._schema = request.schema
         self._lines = [line.decode("utf-8-sig", "replace").rstrip("\r") for line in lines]
         self._filled = [i for i, line in enumerate(self._lines) if line.strip(" \t,;")]
-        wanted = (n for n in request.columns if n not in request.keep and not n.endswith(WEIGHTS))
+        # Kept columns have no say, so that they start at the same line as the rows that are scored.
+        read = dataclasses.replace(request, keep=()).columns
+        wanted = (name for name in read if not name.endswith(WEIGHTS))
         self._wanted = _folded(wanted) - _folded(file.constants)
 
     def find(self) -> tuple[Header, int] | None:
@@ -36,7 +39,9 @@ class Top:
         delimiter, names, height = self._split(number)
         count = len(self._wanted & _folded(names))
         inputs = self._wanted - _folded(schema.training_columns[1:])
-        if 2 * count > len(inputs) or (count and not schema.columns):
+        needed = self._wanted - _folded(() if request.labelled else schema.training_columns)
+        names_all = bool(needed) and needed <= _folded(names)
+        if 2 * count > len(inputs) or (count and not schema.columns) or names_all:
             end = number + height
             return Header(delimiter, names, "\n".join(self._lines[number:end])), end
         for later in numbers[1 : 1 + _MAX_TITLE_LINES]:
