@@ -105,7 +105,7 @@ class _Part:
         self._transform, self._parser = transform, Parser(schema, transform.side_tables)
         self._places = slice(None) if places is None else np.array(places, np.intp)
         self.plain, self.addresser = PlainRows(schema), BlockAddresser(addresser, transform.layout)
-        request = Request(schema, labelled=False)
+        request = Request(schema, labelled=False, fitted=True)
         repeated = tuple(name for name in schema.inputs if name in shared)
         own = tuple(name for name in schema.inputs if name not in shared)
         self._request = dataclasses.replace(request, wanted=own) if repeated else request

@@ -57,7 +57,8 @@ def test_predict_takes_rows_and_a_context(client, shop, shop_export):
     ("body", "status", "message"),
     [
         ({"instances": [ROW, ROW | {"age": "old"}]}, 400, "row 2, column age: 'old'"),
-        ({"instances": [{"age": 3}]}, 400, "there is no column 'price'"),
+        ({"instances": [{"age": 3}]}, 400, "there is no column 'price', which the model reads"),
+        ({"instances": [{"age": 3, "prize": 1}]}, 400, "or rename one. Did you mean 'prize'?"),
         ({"instances": [ROW, 7]}, 400, "Row 2 must be an object"),
         ({"instances": "/etc/hostname"}, 400, "with an object a row"),
         ({"instances": [ROW], "contxt": {}}, 400, "Did you mean 'context'"),

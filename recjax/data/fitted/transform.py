@@ -85,7 +85,7 @@ class Transform:
         self.num_dense = len(schema.dense)
         self.layout = Layout(self.features, self.num_dense, schema=schema)
         self._parser = Parser(schema, self.side_tables)
-        self._request = Request(schema, labelled=False)
+        self._request = Request(schema, labelled=False, fitted=True)
         parsed, moments = self._parser.layout, self._moments
         pairs = [moments.get(c.name, (0, 1)) if c.standardize else (0, 1) for c in schema.dense]
         self._means, self._scales = np.array(pairs, float).reshape(-1, 2).T[:, :, None]

@@ -44,6 +44,7 @@ class Request:
         keep: Further columns. With any, all columns are left as they were written.
         keep_all: Reads every column that can be read, as it was written. Those of a text without a
             header are named `column_1` and so on.
+        fitted: Whether a trained model fixes the columns, so that no config can rename them.
     """
 
     schema: Schema
@@ -53,6 +54,7 @@ class Request:
     wanted: tuple[str, ...] = ()
     keep: tuple[str, ...] = ()
     keep_all: bool = False
+    fitted: bool = False
 
     @functools.cached_property
     def columns(self) -> dict[str, bool]:
@@ -119,6 +121,13 @@ class Request:
 
     def lacks(self, name: str, names: Sequence[object], where: str) -> InputError:
         """Returns the error for a column that is not among `names`."""
+        if self.fitted and name not in self.keep:
+            unread = [str(other)[:40] for other in names if other not in self.columns]
+            return InputError(
+                f"{where}: there is no column {name!r}, which the model reads. Add it, even if its "
+                "values are missing"
+                + (f", or rename one. {suggest(name, unread)}" if unread else ".")
+            )
         cause = "the label is missing: " if name == self.schema.label else ""
         setting = "--keep" if name in self.keep else "data.label" if cause else "[data]"
         return InputError(
