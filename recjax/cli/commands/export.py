@@ -60,7 +60,7 @@ def main(argv: list[str]) -> None:
     )
     if written is None:
         return
-    tables = f"{len(written.tables)} tables with {sum(t.size for t in written.tables):,} rows"
+    tables = f"{len(written.tables)} table(s) with {sum(t.size for t in written.tables):,} rows"
     step = "" if written.step is None else f"step {written.step:,}: "
     print(f"Exported {step}{tables}, as {written.dtype}, to {FLAGS.output}")
     if written.parent:
