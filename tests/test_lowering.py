@@ -16,6 +16,7 @@ from recjax.config.loading import builtin_configs, load_config
 from recjax.data.columns.config import DataConfig
 from recjax.embeddings import collection
 from recjax.embeddings.kernels import gpu_mosaic, selection, tpu_lines
+from recjax.errors import InputError
 from recjax.sharding.hardware import Hardware
 from recjax.training.sizing.offline_compile import trace_step
 from recjax.training.state import Blueprint
@@ -57,8 +58,8 @@ def stated_sizes(monkeypatch):
     monkeypatch.setattr(DataConfig, "schema", sized_schema)
 
 
-def lower(name, device, monkeypatch):
-    """Returns the step as text, with the device's Pallas kernel, and the number of stacks."""
+def lower(name, device, monkeypatch, kernel=None):
+    """Returns the step as text, by default with Pallas kernels, and the number of stacks."""
     monkeypatch.syspath_prepend(EXAMPLES)
     if name.startswith("case:"):
         config = CASES[name.removeprefix("case:")].config(*device.settings)
@@ -69,23 +70,37 @@ def lower(name, device, monkeypatch):
 
     def select_kernel(_, workload, mesh):
         mesh = types.SimpleNamespace(devices=np.array([device]))
-        return selection.select_kernel(f"pallas_{device.platform}", workload, mesh)
+        return selection.select_kernel(kernel or f"pallas_{device.platform}", workload, mesh)
 
     monkeypatch.setattr(collection, "select_kernel", select_kernel)
     traced = trace_step(blueprint, plan, jax.devices())
     return traced.lower(lowering_platforms=(device.lowering,)).as_text(), len(plan.stacks)
 
 
-@pytest.mark.parametrize(
+on_each_device = pytest.mark.parametrize(
     "device", [pytest.param(TPU, id="tpu"), pytest.param(CUDA, id="cuda", marks=needs_mosaic)]
 )
-@pytest.mark.parametrize("name", [*(f"case:{name}" for name in CASES), *builtin_configs()])
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    "name", [*(f"case:{name}" for name in CASES if name != "bfloat16"), *builtin_configs()]
+)
 def test_the_step_lowers_with_kernels_that_work_in_place(name, device, monkeypatch):
     text, num_stacks = lower(name, device, monkeypatch)
     calls = [line for line in text.splitlines() if f"custom_call @{device.call}" in line]
     in_place = sum("output_operand_alias" in call for call in calls)
     assert in_place >= num_stacks and len(calls) - in_place >= num_stacks
     assert "recjax_fill" not in text and "callback" not in text
+
+
+@on_each_device
+def test_bfloat16_tables_lower_with_xla_since_pallas_refuses_them(device, monkeypatch):
+    with pytest.raises(InputError, match="it has no bfloat16 tables"):
+        lower("case:bfloat16", device, monkeypatch)
+    text, _ = lower("case:bfloat16", device, monkeypatch, kernel="auto")
+    assert "xbf16>" in text and "stablehlo.scatter" in text
+    assert device.call not in text and "recjax_" not in text and "callback" not in text
 
 
 def test_a_bad_tile_size_does_not_lower_for_a_tpu(monkeypatch):
