@@ -6,6 +6,7 @@ import errno
 import os
 import shutil
 import tempfile
+import threading
 from unittest import mock
 
 import numpy as np
@@ -86,9 +87,11 @@ def files_in(folder):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_after_a_kill_in_any_stage_the_rest_gives_the_same_bytes(name, source, tmp_path):
     def copy(*_):
-        killed.append(shutil.copytree(output, tmp_path / f"killed-{len(killed)}"))
+        with lock:  # The output's files are finished on several threads.
+            killed.append(shutil.copytree(output, tmp_path / f"killed-{len(killed)}"))
 
     config, output, killed = config_from_dict({"data": CONFIGS[name]}).data, tmp_path / "out", []
+    lock = threading.Lock()
     with watched(copy) as titles, mock.patch.object(store, "crc", lambda _: copy() or 0):
         preprocess(config, source, output)
     assert titles[-4:] == LAST
