@@ -87,8 +87,9 @@ def files_in(folder):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_after_a_kill_in_any_stage_the_rest_gives_the_same_bytes(name, source, tmp_path):
     def copy(*_):
-        with lock:  # The output's files are finished on several threads.
-            killed.append(shutil.copytree(output, tmp_path / f"killed-{len(killed)}"))
+        with lock:  # The output is written on several threads, and the first block stops them all.
+            if len(killed) <= len(titles):
+                killed.append(shutil.copytree(output, tmp_path / f"killed-{len(killed)}"))
 
     config, output, killed = config_from_dict({"data": CONFIGS[name]}).data, tmp_path / "out", []
     lock = threading.Lock()
@@ -98,7 +99,7 @@ def test_after_a_kill_in_any_stage_the_rest_gives_the_same_bytes(name, source, t
     shutil.rmtree(output)
     preprocess(config, source, output)
     clean = files_in(output)
-    for number, folder in enumerate(killed[: len(titles) + 1]):
+    for number, folder in enumerate(killed):
         shutil.rmtree(output)
         folder.rename(output)
         with watched() as rest:
