@@ -158,6 +158,12 @@ def test_the_plan_counts_half_the_bytes_and_stacks_each_dtype_apart():
     assert [stack.dtype for stack in plan("float32", "bfloat16").stacks] == ["float32", "bfloat16"]
 
 
+@pytest.mark.xfail(
+    jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu",
+    reason="this XLA widens a whole bfloat16 array to write into it on a CPU",
+    raises=AssertionError,
+    strict=True,
+)
 @pytest.mark.parametrize(
     ("rule", "kernel", "packed"),
     [(recjax.SGD(0.1), "xla", True), (recjax.EveryRowAdam(0.1, l2=0.1), "xla", False)],
