@@ -22,7 +22,7 @@ class Top:
         self._lines = [line.decode("utf-8-sig", "replace").rstrip("\r") for line in lines]
         self._filled = [i for i, line in enumerate(self._lines) if line.strip(" \t,;")]
         # Kept columns have no say, so that they start at the same line as the rows that are scored.
-        read = dataclasses.replace(request, keep=()).columns
+        read = (dataclasses.replace(request, keep=()) if request.keep else request).columns
         wanted = (name for name in read if not name.endswith(WEIGHTS))
         self._wanted = _folded(wanted) - _folded(file.constants)
 
