@@ -77,7 +77,9 @@ class Snapshot:
     def __init__(
         self, embed: EmbeddingCollection, row_optimizer: RowOptimizer, *, is_final: bool = False
     ) -> None:
-        fetch = (lambda array: np.asarray(array)) if is_final else copy_to_host
+        def fetch(array: jax.Array) -> np.ndarray:
+            return np.asarray(array) if is_final else copy_to_host(array)
+
         found = [
             (f"{index}-{which}-{position_of(shard, storage)}.bin", name, storage, shard)
             for index in range(len(embed.stacks))
