@@ -76,7 +76,7 @@ class Bags:
                 f"Sample {lengths.argmax()} has {longest} ids, but bag_size is {bag_size}. "
                 "Raise bag_size: ids are never dropped."
             )
-        present = np.arange(bag_size or longest) < lengths[:, None]
+        present = filled_places(lengths, bag_size or longest)
 
         def pad(flat: np.ndarray) -> np.ndarray:
             padded = np.zeros(present.shape, flat.dtype)
@@ -85,6 +85,21 @@ class Bags:
 
         padded_weights = None if weights is None else pad(np.asarray(weights, np.float32))
         return cls(pad(values), lengths.astype(np.int32), padded_weights)
+
+
+def filled_places(lengths: ArrayLike, bag_size: int) -> np.ndarray:
+    """Returns `bool[batch, bag_size]` on the host, true where a bag of that length has an id."""
+    column: np.ndarray = np.reshape(lengths, (-1, 1))
+    return np.arange(bag_size) < column
+
+
+def without_padding(ids: Array | Bags) -> np.ndarray:
+    """Returns the ids of one sample after another, on the host."""
+    bags = as_bags(ids)
+    values: np.ndarray = np.asarray(bags.ids)
+    if bags.lengths is None:
+        return values.ravel()
+    return values[filled_places(bags.lengths, values.shape[1])]
 
 
 def as_bags(ids: Array | Bags) -> Bags:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from recjax.embeddings.bags import NO_ID, Array, Bags, as_bags
+from recjax.embeddings.bags import NO_ID, Array, Bags, as_bags, filled_places
 from recjax.embeddings.specs import Combiner, FeatureSpec
 from recjax.errors import InputError
 
@@ -51,7 +51,7 @@ def check_ids(features: Sequence[FeatureSpec], ids: Ids) -> None:
                     f"Feature {feature.name!r} has a bag of length {outside[0]}, but room for "
                     f"{bag_size} ids."
                 )
-            wrong &= np.arange(bag_size) < lengths[:, None]
+            wrong &= filled_places(lengths, bag_size)
         if wrong.any():
             raise InputError(
                 f"Feature {feature.name!r} has the id {values[wrong][0]} in sample "

@@ -49,8 +49,10 @@ class StoredTable:
         found = np.zeros(len(keys), self._kind)
         for layer in self._layers:
             places, is_held = _find(layer["keys"], keys)
+            held = places[is_held]
             for name in self._kind.names or ():
-                found[name][is_held] = layer[name][places[is_held]]
+                field = found[name]
+                field[is_held] = layer[name][held]
         return found
 
     def chunks(self) -> Chunks:

@@ -13,7 +13,7 @@ from recjax.data.columns.schema import Schema
 from recjax.data.parser.cells import Cells
 from recjax.data.sources import discovery
 from recjax.data.sources.chunk import Request
-from recjax.embeddings.bags import Bags
+from recjax.embeddings.bags import without_padding
 from recjax.embeddings.pooling import Ids
 from recjax.errors import InputError
 from recjax.serving.folder import Export
@@ -108,7 +108,8 @@ class _Unseen:
             counts: dict[str, tuple[int, int]] = dict(self._transform.count_unseen(ids))
             for name, table in self._tables.items():
                 if self._index and name in ids:
-                    rows = self._index.find(table, _present(ids[name]).astype(np.int64)[None])
+                    keys = without_padding(ids[name]).astype(np.int64)
+                    rows = self._index.find(table, keys[None])
                     counts[name] = int(np.count_nonzero(rows == UNKNOWN)), rows.size
             for name, (unseen, total) in counts.items():
                 self._unseen[name] += unseen
@@ -125,9 +126,3 @@ class _Unseen:
             + (":" if names else "."),
             *(f"  {name}: {unseen[name]:,} of {totals[name]:,}" for name in names),
         ]
-
-
-def _present(ids: Any) -> np.ndarray:
-    if not isinstance(ids, Bags):
-        return np.ravel(ids)
-    return np.asarray(ids.ids)[np.arange(ids.ids.shape[1]) < np.asarray(ids.lengths)[:, None]]

@@ -66,4 +66,5 @@ class KeyIndex:
 
     def find(self, tables: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """Returns the rows, or `UNKNOWN`, of `int64[lines, n]` keys in `tables[line]`."""
-        return self._rows.take(self._ranks.lookup(tables, keys) + self._firsts[tables, None])
+        places = self._ranks.lookup(tables, keys) + self._firsts[tables, None]
+        return self._rows.take(places)

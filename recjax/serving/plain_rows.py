@@ -156,7 +156,8 @@ class PlainRows:
             return False
         missing = np.isnan(x)
         np.copyto(x, self._fill, where=missing)
-        np.minimum(np.maximum(x, self._low, out=x), self._high, out=x)
+        np.maximum(x, self._low, out=x)
+        np.minimum(x, self._high, out=x)
         dense = block.floats[1 : 1 + len(x)]
         with np.errstate(all="ignore"):
             dense[...] = x + self._ones

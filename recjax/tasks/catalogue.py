@@ -13,7 +13,7 @@ from recjax.data import Batch, Feature, Transform
 from recjax.data.columns import events
 from recjax.data.columns.schema import Schema
 from recjax.embeddings import search
-from recjax.embeddings.bags import Array, Bags, as_bags
+from recjax.embeddings.bags import Array, Bags, as_bags, filled_places
 from recjax.embeddings.search import NO_ITEM
 from recjax.errors import InputError
 
@@ -72,7 +72,7 @@ class Catalogue:
         places = ascending.searchsorted(np.asarray(bags.ids)).clip(max=len(self) - 1)
         is_item = ascending[places] == bags.ids
         if bags.lengths is not None:
-            is_item &= np.arange(places.shape[1]) < np.asarray(bags.lengths)[:, None]
+            is_item &= filled_places(bags.lengths, places.shape[1])
         return np.where(is_item, order[places], NO_ITEM).astype(np.int32)
 
     def take(self, numbers: np.ndarray) -> Batch:

@@ -22,7 +22,7 @@ from recjax.data.parser import Parser
 from recjax.data.parser.side_tables import FOLDER, SideTables
 from recjax.data.sources import discovery, frames
 from recjax.data.sources.chunk import Request
-from recjax.embeddings.bags import NO_ID, Array, Bags
+from recjax.embeddings.bags import NO_ID, Array, Bags, without_padding
 from recjax.errors import InputError, suggest
 from recjax.storage import Path, manifest
 
@@ -268,10 +268,7 @@ class Transform:
         """
         counts = {}
         for name in (name for name in self._tables if name in ids):
-            given = ids[name]
-            found = np.asarray(given.ids if isinstance(given, Bags) else given)
-            if isinstance(given, Bags) and given.lengths is not None:
-                found = found[np.arange(found.shape[1]) < np.asarray(given.lengths)[:, None]]
+            found = without_padding(ids[name])
             counts[name] = Unseen(*(int(np.count_nonzero(a)) for a in (found == 0, found != NO_ID)))
         return counts
 

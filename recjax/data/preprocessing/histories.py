@@ -98,7 +98,8 @@ class _Events:
             ParsedLayout(schema),
         )
         if self._history.packed:
-            records = records[records["floats"][:, 0] >= 0.5]
+            is_positive = records["floats"][:, 0] >= 0.5
+            records = records[is_positive]
         keys = records["keys"]
         records = records[np.lexsort((keys[:, self._log.time], keys[:, self._log.group]))]
         self._block = Block(*(records[field].T for field in Block._fields))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from recjax.embeddings import pooling
-from recjax.embeddings.bags import NO_ID, Array, Bags
+from recjax.embeddings.bags import NO_ID, Array, Bags, filled_places
 from recjax.embeddings.dynamic.pool import KeyCounts
 from recjax.embeddings.key_map import KeyMap
 from recjax.embeddings.specs import FeatureSpec
@@ -53,7 +53,7 @@ class TableKeys:
             is_key = feature.table.kind == "hash" and values.dtype != np.int32
             present = np.ones(values.shape, bool) if is_key else values.astype(np.int64) != NO_ID
             if bags.lengths is not None:
-                present &= np.arange(values.shape[1]) < np.asarray(bags.lengths)[:, None]
+                present &= filled_places(bags.lengths, values.shape[1])
             if mask is not None and not feature.drawn:
                 if np.shape(mask) != values.shape[:1]:
                     raise InputError(

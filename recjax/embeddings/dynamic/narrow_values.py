@@ -11,7 +11,8 @@ def num_narrow(dtype: str, dim: int) -> int:
 
 def narrowed(values: np.ndarray, count: int) -> np.ndarray:
     """Returns `float32[n, width]` as `uint16[n, 2 * width - count]`, the first `count` rounded."""
-    rest = np.ascontiguousarray(values[:, count:], np.float32).view(np.uint16)
+    state = values[:, count:]
+    rest = np.ascontiguousarray(state, np.float32).view(np.uint16)
     if not count:
         return rest
     return np.concatenate([values[:, :count].astype(jnp.bfloat16).view(np.uint16), rest], axis=1)
