@@ -86,7 +86,10 @@ def main() -> None:
 
     exact, seconds = timed(None)
     print(f"Exact: {1e3 * seconds / QUERIES:.2f} ms a query, in a request of {QUERIES}")
-    for nprobe in 1, 4, 16, 64, 96, 128:
+    start = time.perf_counter()
+    index.top_k(queries[:1], K, None, 1)
+    print(f"Building FAISS's index: {time.perf_counter() - start:.0f} s")
+    for nprobe in 1, 4, 16, 64, 128:
         found, own = timed(nprobe)
         recall = np.mean([len(set(a) & set(b)) for a, b in zip(found, exact, strict=True)]) / K
         print(f"nprobe {nprobe}: {recall:.3f} of the exact top {K}, {seconds / own:.1f}x as fast")

@@ -121,7 +121,7 @@ class Predictor:
         Args:
             rows: Queries, in any form that `predict` takes.
             exclude: For each row, the ids of the items to leave out.
-            nprobe: Searches with FAISS, in only so many of its about `sqrt(items)` clusters.
+            nprobe: Searches with FAISS, in only so many of its up to `4 * sqrt(items)` clusters.
         """
         version = self.version
         items, query = version.items, version.export.contents.signature("query")

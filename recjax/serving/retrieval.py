@@ -13,11 +13,12 @@ import pyarrow as pa
 from recjax.data.columns.schema import Schema
 from recjax.data.conversion import values
 from recjax.embeddings import search
+from recjax.embeddings.bags import filled_places
 from recjax.embeddings.search import NO_ITEM
 from recjax.errors import InputError
 from recjax.serving.programs import padded_size
 
-_QUERIES_AT_ONCE = 1024
+_QUERIES_AT_ONCE = 256
 _top_k = jax.jit(search.top_k, static_argnames="k")
 
 
@@ -108,7 +109,7 @@ class ItemIndex:
         numbers = np.full(
             (num_rows, padded_size(int(lengths.max(initial=1)), 2**31)), NO_ITEM, "i4"
         )
-        is_given = np.arange(numbers.shape[1]) < lengths[:, None]
+        is_given = filled_places(lengths, numbers.shape[1])
         numbers[is_given] = np.where(is_id & (self.keys[places] == keys), places, NO_ITEM)
         return numbers
 
@@ -144,9 +145,9 @@ class ItemIndex:
     @functools.cached_property
     def _inverted_file(self) -> Any:
         faiss, (count, dim) = _faiss(), self.vectors.shape
-        num_lists = max(min(math.isqrt(count), count // 40), 1)
+        num_lists = max(min(4 * math.isqrt(count), count // 40), 1)
         index = faiss.index_factory(dim, f"IVF{num_lists},Flat", faiss.METRIC_INNER_PRODUCT)
-        index.cp.max_points_per_centroid, index.cp.min_points_per_centroid = 64, 1
+        index.cp.max_points_per_centroid, index.cp.min_points_per_centroid = 48, 1
         index.train(self.vectors)
         index.add(self.vectors)
         return index

@@ -23,18 +23,20 @@ from recjax.training.resume.trained_run import load_run
 K = 5
 
 
-def test_top_k_orders_by_score_and_then_number_and_leaves_items_out():
-    rng = np.random.default_rng(0)
-    queries, items = (rng.integers(-2, 3, size=(n, 3)).astype("f4") for n in (9, 24))
-    exclude = rng.integers(-1, 22, size=(9, 4), dtype="i4")
-    for k in 3, 20:
-        scores, found = jax.jit(search.top_k, static_argnums=3)(
-            queries, items.reshape(4, 6, 3), 22, k, exclude
-        )
-        for row, all_scores in enumerate(queries @ items[:22].T):
-            best = [i for i in np.argsort(-all_scores, kind="stable") if i not in exclude[row]][:k]
-            assert found[row].tolist() == best + [-1] * (k - len(best))
-            assert scores[row][: len(best)].tolist() == all_scores[best].tolist()
+@pytest.mark.parametrize(("size", "k"), [(6, 3), (6, 31), (160, 7)], ids=["few", "all", "blocks"])
+def test_top_k_orders_by_score_and_then_number_and_leaves_items_out(size, k):
+    """Nine queries take the five chunks in pairs, so the last pair overlaps. Ties are common."""
+    rng, count = np.random.default_rng(0), 5 * size - 2
+    queries, items = (rng.integers(-3, 4, size=(n, 3)).astype("f4") for n in (9, 5 * size))
+    orders = np.argsort(-queries @ items[:count].T, kind="stable")
+    exclude = np.c_[orders[:, [0, 2]], rng.integers(-1, count, size=(9, 4))].astype("i4")
+    scores, found = jax.jit(search.top_k, static_argnums=3)(
+        queries, items.reshape(5, size, 3), count, k, exclude
+    )
+    for row, order in enumerate(orders):
+        best = [i for i in order if i not in exclude[row]][:k]
+        assert found[row].tolist() == best + [-1] * (k - len(best))
+        assert scores[row][: len(best)].tolist() == (items[best] @ queries[row]).tolist()
 
 
 def test_what_is_no_id_does_not_stand_for_item_0():
