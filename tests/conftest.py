@@ -1,5 +1,6 @@
 """Four CPU devices, strict promotion, seeded property tests, and the real data if there is any."""
 
+import gc
 import os
 import pathlib
 
@@ -33,6 +34,9 @@ def pytest_collection_modifyitems(config, items):
         last = {item.nodeid.partition("[")[0]: item for item in items}
         config.hook.pytest_deselected(items=list(set(items) - set(last.values())))
         items[:] = last.values()
+    # The long files go first, so that the workers end together.
+    long = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in long)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -41,6 +45,13 @@ def private_caches(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """JAX's caches grow until one collection takes ten seconds, so what lasts is set aside."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -34,6 +34,7 @@ recjax.cli.main.main()
 
 
 @pytest.mark.slow
+@pytest.mark.package_index
 def test_a_wheel_from_a_git_url_trains_with_the_native_kernel(tmp_path):
     if not (ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")

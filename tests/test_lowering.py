@@ -84,7 +84,11 @@ on_each_device = pytest.mark.parametrize(
 
 @on_each_device
 @pytest.mark.parametrize(
-    "name", [*(f"case:{name}" for name in CASES if name != "bfloat16"), *builtin_configs()]
+    "name",
+    [
+        *(f"case:{name}" for name in CASES if name != "bfloat16"),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in builtin_configs()),
+    ],
 )
 def test_the_step_lowers_with_kernels_that_work_in_place(name, device, monkeypatch):
     text, num_stacks = lower(name, device, monkeypatch)
