@@ -23,32 +23,43 @@ template <int64_t kDim>
 using Fixed = std::integral_constant<int64_t, kDim>;
 
 #ifdef __x86_64__
-// Memory sets the pace from here on, so there is no AVX-512 version.
 template <typename Loop, typename Dim>
 __attribute__((target("avx2"))) void RunWithAvx2(Loop loop, Dim dim) {
   loop(dim);
 }
+
+// Only for bfloat16 rows, whose conversions take time. For floats, memory sets the pace.
+template <typename Loop, typename Dim>
+__attribute__((target("avx512f,avx512bw,avx512vl"))) void RunWithAvx512(Loop loop, Dim dim) {
+  loop(dim);
+}
 #endif
 
-template <typename Loop, typename Dim>
+template <typename Value, typename Loop, typename Dim>
 void RunOnThisProcessor(Loop loop, Dim dim) {
 #ifdef __x86_64__
+  if constexpr (std::is_same_v<Value, Half>) {
+    if (dim >= 32 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+      return RunWithAvx512(loop, dim);
+    }
+  }
   if (__builtin_cpu_supports("avx2")) return RunWithAvx2(loop, dim);
 #endif
   loop(dim);
 }
 
-// Calls `loop(dim)`. The loop and all it calls must be RECJAX_INLINE to get the wider vectors.
-template <typename Loop>
+// Calls `loop(dim)`, which works on rows of `Value`. The loop and all it calls must be
+// RECJAX_INLINE to get the wider vectors.
+template <typename Value, typename Loop>
 void Specialise(int64_t dim, Loop loop) {
   switch (dim) {
-    case 1: return RunOnThisProcessor(loop, Fixed<1>{});
-    case 8: return RunOnThisProcessor(loop, Fixed<8>{});
-    case 16: return RunOnThisProcessor(loop, Fixed<16>{});
-    case 32: return RunOnThisProcessor(loop, Fixed<32>{});
-    case 64: return RunOnThisProcessor(loop, Fixed<64>{});
-    case 128: return RunOnThisProcessor(loop, Fixed<128>{});
-    default: return RunOnThisProcessor(loop, dim);
+    case 1: return RunOnThisProcessor<Value>(loop, Fixed<1>{});
+    case 8: return RunOnThisProcessor<Value>(loop, Fixed<8>{});
+    case 16: return RunOnThisProcessor<Value>(loop, Fixed<16>{});
+    case 32: return RunOnThisProcessor<Value>(loop, Fixed<32>{});
+    case 64: return RunOnThisProcessor<Value>(loop, Fixed<64>{});
+    case 128: return RunOnThisProcessor<Value>(loop, Fixed<128>{});
+    default: return RunOnThisProcessor<Value>(loop, dim);
   }
 }
 
@@ -204,6 +215,7 @@ RECJAX_INLINE inline void PrefetchState(const Update& u, uint32_t id, int64_t di
 
 // The two kinds of table. `Change` takes ascending ids, and calls `change` on the row's floats.
 struct FloatRows {
+  using Value = float;
   float* table;
 
   RECJAX_INLINE void PrefetchRow(uint32_t id, int64_t dim) const {
@@ -217,6 +229,7 @@ struct FloatRows {
 };
 
 struct HalfRows {
+  using Value = Half;
   Half* table;
   Rounding rounding;
   int64_t piece = 0;
@@ -277,7 +290,7 @@ RECJAX_INLINE inline void UpdateEach(const Update u, Rows rows, Dim dim, const E
 // With its rule known at compile time, the loop keeps a row and its gradient in registers.
 template <Rule kRule, typename Rows>
 void UpdateBy(const Update& update, Rows rows, const Entry* begin, const Entry* end) {
-  Specialise(update.dim, [=](auto dim) RECJAX_INLINE {
+  Specialise<typename Rows::Value>(update.dim, [=](auto dim) RECJAX_INLINE {
     Update u = update;
     u.rule = kRule;
     u.regularised = false;
@@ -294,7 +307,7 @@ void UpdateAll(const Update& update, Rows rows, const Entry* begin, const Entry*
   if (!update.regularised && update.rule == Rule::kRowwiseAdagrad) {
     return UpdateBy<Rule::kRowwiseAdagrad>(update, rows, begin, end);
   }
-  Specialise(update.dim, [=](auto dim) RECJAX_INLINE {
+  Specialise<typename Rows::Value>(update.dim, [=](auto dim) RECJAX_INLINE {
     Update u = update;
     u.squares = nullptr;
     UpdateEach(u, rows, dim, begin, end);
@@ -304,7 +317,7 @@ void UpdateAll(const Update& update, Rows rows, const Entry* begin, const Entry*
 template <typename Value>
 void Pool(const Bags& bags, const Value* table, int64_t dim, int64_t begin, int64_t end,
           float* pooled) {
-  Specialise(dim, [=](auto dim) RECJAX_INLINE {
+  Specialise<Value>(dim, [=](auto dim) RECJAX_INLINE {
     RowBuffer<decltype(dim)> buffer(dim);
     float* sum = buffer.data();
     float* out = pooled + begin * bags.num_bags * dim;
@@ -338,7 +351,7 @@ void PoolSamples(const Bags& bags, const Half* table, int64_t dim, int64_t begin
 
 void SquareBags(const Bags& bags, const float* grads, int64_t dim, int64_t begin, int64_t end,
                 Square* squares) {
-  Specialise(dim, [=](auto dim) RECJAX_INLINE {
+  Specialise<float>(dim, [=](auto dim) RECJAX_INLINE {
     RowBuffer<decltype(dim)> buffer(dim);
     for (int64_t sample = begin, i = begin * bags.num_columns; sample < end; ++sample) {
       for (int64_t bag = 0; bag < bags.num_bags; i += bags.sizes[bag++]) {
