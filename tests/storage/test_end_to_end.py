@@ -1,6 +1,7 @@
 """From raw rows to served scores, in a bucket and under odd names."""
 
 import gzip
+import json
 import os
 import tempfile
 
@@ -76,3 +77,29 @@ def test_every_path_may_have_odd_characters(tmp_path, monkeypatch):
     odd = run(Path(tmp_path) / f"{ODD} {{0}}'$x")
     assert len(os.listdir(tmp_path)) == 1
     np.testing.assert_array_equal(odd, run(Path(tmp_path) / "plain"))
+
+
+def test_a_day_from_dask_continues_on_two_hosts_in_a_bucket(bucket, tmp_path):
+    import distributed
+
+    (config := tmp_path / "config.toml").write_text(CONFIG)
+    (monday := tmp_path / "monday.csv").write_text(ROWS)
+    (tuesday := tmp_path / "tuesday.csv").write_text(ROWS.replace("w1", "w9").replace("k2", "k8"))
+    local, remote = Path(tmp_path), Path(bucket.url) / ODD
+    for folder in local, remote:
+        here("train", f"--config={config}", f"--data={monday}", f"--workdir={folder}/monday")
+    flags = f"--config={config}", f"--continue_from={remote}/monday"
+    options = {"host": "127.0.0.1", "dashboard_address": None, "processes": False}
+    options |= {"scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
+    with distributed.LocalCluster(n_workers=2, protocol="tcp", **options) as cluster:
+        on_dask = f"--scheduler={cluster.scheduler_address}", f"--scratch={tmp_path}/scratch"
+        here("preprocess", *flags, *on_dask, f"--data={tuesday}", f"--output={remote}/rows")
+    on_two_hosts("train", *flags, f"--data={remote}/rows", f"--workdir={remote}/tuesday")
+    flags = f"--config={config}", f"--continue_from={local}/monday"
+    here("train", *flags, f"--data={tuesday}", f"--workdir={local}/tuesday")
+
+    expected, found = (json.loads((f / "tuesday/result.json").read_text()) for f in (local, remote))
+    assert (found["first_step"], found["steps"]) == (expected["first_step"], 4)
+    assert found["next_day"] == pytest.approx(expected["next_day"], abs=1e-5)
+    for key in "train_loss", "logloss":
+        assert found[key] == pytest.approx(expected[key], abs=1e-5)
