@@ -41,6 +41,15 @@ def hosts(*arguments, count=2, devices=2, **options):
             process.stdout.close()
 
 
+def dask_cluster(**options):
+    """Starts a Dask scheduler and two workers, all on loopback."""
+    import distributed
+
+    options |= {"host": "127.0.0.1", "dashboard_address": None}
+    options |= {"scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
+    return distributed.LocalCluster(n_workers=2, **options)
+
+
 def finish(process, status=0, timeout=600):
     """Waits for a process, checks its exit status, and returns what it printed."""
     output, _ = process.communicate(timeout=timeout)

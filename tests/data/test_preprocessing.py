@@ -36,6 +36,7 @@ from recjax.data.preprocessing import exchange, pipeline, spill, workers
 from recjax.data.sources import frames
 from recjax.errors import InputError
 from recjax.storage import Lease, Path
+from tests import processes
 from tests.data import samples, test_histories
 from tests.data.samples import CRITEO, assert_same, join, whole
 
@@ -135,12 +136,8 @@ def test_chunked_equals_one_pass_with_side_tables_times_and_sampling(folder, joi
 
 @pytest.mark.slow
 def test_dask_equals_one_pass(folder, reference, joined, tmp_path, monkeypatch):
-    import distributed
-
     monkeypatch.setattr(exchange, "MAX_DIRECT_FILES", 1)
-    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
-    options |= {"scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
-    with distributed.LocalCluster(n_workers=2, **options) as cluster:
+    with processes.dask_cluster(threads_per_worker=1) as cluster:
         on_dask = {"seed": 1, "memory": "4MiB", "scheduler": cluster.scheduler_address}
         assert_same_data(preprocess(CONFIG, folder / "many", tmp_path / "a", **on_dask), reference)
         on_dask["scratch"] = tmp_path / "scratch"
@@ -162,7 +159,7 @@ def test_dask_equals_one_pass(folder, reference, joined, tmp_path, monkeypatch):
             preprocess(events, log, tmp_path / "e", seed=1),
         )
         assert not os.listdir(tmp_path / "scratch")
-        with distributed.Client(cluster) as client:
+        with cluster.get_client() as client:
             executed = client.run(lambda dask_worker: dask_worker.state.executed_count)
         assert len(executed) == 2 and all(executed.values())
         bad = samples.write(tmp_path / "bad.tsv", [("label", "a"), ("1", "x"), ("2", "y")])

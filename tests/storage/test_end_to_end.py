@@ -80,8 +80,6 @@ def test_every_path_may_have_odd_characters(tmp_path, monkeypatch):
 
 
 def test_a_day_from_dask_continues_on_two_hosts_in_a_bucket(bucket, tmp_path):
-    import distributed
-
     (config := tmp_path / "config.toml").write_text(CONFIG)
     (monday := tmp_path / "monday.csv").write_text(ROWS)
     (tuesday := tmp_path / "tuesday.csv").write_text(ROWS.replace("w1", "w9").replace("k2", "k8"))
@@ -89,9 +87,7 @@ def test_a_day_from_dask_continues_on_two_hosts_in_a_bucket(bucket, tmp_path):
     for folder in local, remote:
         here("train", f"--config={config}", f"--data={monday}", f"--workdir={folder}/monday")
     flags = f"--config={config}", f"--continue_from={remote}/monday"
-    options = {"host": "127.0.0.1", "dashboard_address": None, "processes": False}
-    options |= {"scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
-    with distributed.LocalCluster(n_workers=2, protocol="tcp", **options) as cluster:
+    with processes.dask_cluster(processes=False, protocol="tcp") as cluster:
         on_dask = f"--scheduler={cluster.scheduler_address}", f"--scratch={tmp_path}/scratch"
         here("preprocess", *flags, *on_dask, f"--data={tuesday}", f"--output={remote}/rows")
     on_two_hosts("train", *flags, f"--data={remote}/rows", f"--workdir={remote}/tuesday")
